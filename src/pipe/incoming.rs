@@ -168,14 +168,13 @@ impl Incoming {
     }
 
     /// Ends the message.
-    pub(super) fn settle(&mut self, refusal: Option<&str>) -> Box<Arrival> {
+    pub(super) fn settle(&mut self, refusal: Option<&str>) {
         let arrival = self.arrival.take().expect("settling consumes the message");
         if let Ok(mut state) = self.pipe.connection().lock() {
             state.machine.settle(&arrival, refusal);
             state.release_stale();
             state.leave();
         }
-        arrival
     }
 
     /// Ends the message with a failure, unless that lies in what the caller has asked for.

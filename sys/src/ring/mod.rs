@@ -27,12 +27,9 @@ use std::sync::atomic::{AtomicU64, fence};
 use std::{
     io::{self, IoSlice, IoSliceMut},
     ops::Range,
-    sync::{
-        Mutex, MutexGuard, PoisonError,
-        atomic::{
-            AtomicU64 as PrivateU64,
-            Ordering::{Acquire, Relaxed, Release, SeqCst},
-        },
+    sync::atomic::{
+        AtomicU64 as PrivateU64,
+        Ordering::{Acquire, Relaxed, Release, SeqCst},
     },
 };
 
@@ -40,6 +37,7 @@ use std::{
 use loom::sync::atomic::{AtomicU64, fence};
 #[cfg(not(loom))]
 pub use mapped::Mapped;
+use parking_lot::Mutex;
 
 use crate::bulk::{self, Contest, Way};
 
@@ -87,11 +85,6 @@ pub trait Storage {
 
 fn index(position: u64, capacity: usize) -> usize {
     position as usize & (capacity - 1)
-}
-
-/// One thread at a time uses an end, so this never waits.
-fn private<T>(state: &Mutex<T>) -> MutexGuard<'_, T> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn load(storage: &impl Storage, word: Word) -> u64 {
@@ -146,7 +139,7 @@ impl<S: Storage> Writer<S> {
 
     #[inline(never)]
     fn put_long(&self, at: usize, bytes: &[u8]) {
-        private(&self.contest).run(bytes.len(), |way| self.storage.put(at, bytes, way));
+        self.contest.lock().run(bytes.len(), |way| self.storage.put(at, bytes, way));
     }
 
     /// Writes what fits, or fails with `WouldBlock`. Calls `wake` if the reader sleeps.
@@ -247,7 +240,7 @@ impl<S: Storage> Reader<S> {
 
     #[inline(never)]
     fn get_long(&self, at: usize, out: &mut [u8]) {
-        let LongReads { filled, into_small, into_large } = &mut *private(&self.long_reads);
+        let LongReads { filled, into_small, into_large } = &mut *self.long_reads.lock();
         let address = out.as_ptr().addr();
         // Short reads, and bytes that come by way of another buffer, leave gaps.
         if address.wrapping_sub(filled.end) > STEP {
