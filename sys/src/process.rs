@@ -3,6 +3,7 @@
 use std::{
     io::{self, IoSliceMut},
     os::fd::OwnedFd,
+    time::Duration,
 };
 
 use rustix::{
@@ -58,8 +59,10 @@ impl Process {
 }
 
 /// The time for which this process's threads have run.
-pub fn cpu_time() -> std::time::Duration {
-    rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime)
-        .try_into()
-        .unwrap_or_default()
+pub fn cpu_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // rustix's clock would look for the vDSO itself, which crashes under Valgrind.
+    // SAFETY: the pointer is to a local.
+    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
