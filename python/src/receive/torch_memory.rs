@@ -1,7 +1,7 @@
 //! GPU receive memory from torch's allocator, so that torch can count it and reuse it.
 
 use pyo3::{prelude::*, types::PyTuple};
-use tensorduct::{Device, RawTensor, Tensor, TensorMut, TensorSpec};
+use tensorduct::{Device, RawTensor, TensorMut, TensorSpec};
 
 use super::arrived::Arrival;
 use crate::{
@@ -38,28 +38,23 @@ impl TorchMemory {
         let allocated = Process::current().attach(|py| self.ask_torch(py, wanted))?;
         let Some(mut allocated) = allocated.map(Vec::into_iter) else { return Ok(None) };
 
-        let mut rooms: Vec<Tensor> = Vec::with_capacity(specs.len());
+        let mut rooms: Vec<TensorMut> = Vec::with_capacity(specs.len());
         for spec in specs {
             let (room, arrival) = if let Some(first) = spec.tied_to() {
-                (rooms[first].clone(), Arrival::Tied(first))
+                // SAFETY: the message ties the two.
+                (unsafe { twin_of(&rooms[first]) }?, Arrival::Tied(first))
             } else if on_gpu(spec) {
                 let (room, object) = allocated.next().ok_or_else(|| invalid("too few tensors"))?;
-                (room.freeze(), Arrival::Object(object))
+                (room, Arrival::Object(object))
             } else {
-                let room = pipe.context().alloc(spec.dtype(), spec.shape(), Device::Cpu)?.freeze();
+                let room = pipe.context().alloc(spec.dtype(), spec.shape(), Device::Cpu)?;
                 // SAFETY: it is new and writable, and Python gets it only after the read.
-                (room.clone(), unsafe { Arrival::of(room, None, true) })
+                unsafe { (twin_of(&room)?, Arrival::of(room.freeze(), None, true)) }
             };
             rooms.push(room);
             arrivals.push((spec.name().to_owned(), arrival));
         }
-        let to_fill = |room: &Tensor| {
-            let raw = RawTensor::new(room.as_ptr(), room.dtype(), room.shape());
-            let raw = raw.device(room.device()).stream(room.stream());
-            // SAFETY: the memory is new, and only tensors that are tied share it.
-            unsafe { TensorMut::from_raw(raw, room.region().owner().clone()) }
-        };
-        Ok(Some(rooms.iter().map(to_fill).collect::<Result<_, _>>()?))
+        Ok(Some(rooms))
     }
 
     fn ask_torch<'a>(
@@ -80,4 +75,16 @@ impl TorchMemory {
         let view = |object| Ok((importer.fresh(&object, stream)?, object.unbind()));
         objects.into_iter().map(view).collect::<Fallible<_>>().map(Some)
     }
+}
+
+/// A second view of contiguous memory, to receive into.
+///
+/// # Safety
+///
+/// Until the read is over, `room` may be used only for a tensor that is tied to the twin's.
+unsafe fn twin_of(room: &TensorMut) -> tensorduct::Result<TensorMut> {
+    let raw = RawTensor::new(room.as_ptr(), room.dtype(), room.shape());
+    let raw = raw.device(room.device()).stream(room.stream());
+    // SAFETY: the owner is the memory's, and the caller vouches for the rest.
+    unsafe { TensorMut::from_raw(raw, room.inspect_region(|region| region.owner().clone())) }
 }

@@ -4,7 +4,7 @@
 //! would leave its deleter to us, and a deleter may take the GIL.
 
 use std::{
-    ffi::{CStr, c_void},
+    ffi::{CStr, c_int, c_void},
     mem::MaybeUninit,
     ptr,
 };
@@ -17,6 +17,7 @@ use super::{Held, Layout, c_array};
 
 const LEGACY: &CStr = c"dltensor";
 const VERSIONED: &CStr = c"dltensor_versioned";
+const EXCHANGE: &CStr = c"dlpack_exchange_api";
 const READ_ONLY: u64 = 1;
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
@@ -53,6 +54,50 @@ struct Versioned {
     tensor: DlTensor,
 }
 
+/// The start of the table by which a class offers DLPack to C code.
+#[repr(C)]
+struct ExchangeTable {
+    version: [u32; 2],
+    older: *const ExchangeTable,
+    _owning_functions: [*const c_void; 3],
+    describe: Option<Describer>,
+}
+
+/// Describes a tensor in a tenth of the time that a capsule takes, and keeps nothing alive.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Describer(unsafe extern "C" fn(*mut ffi::PyObject, *mut DlTensor) -> c_int);
+
+impl Describer {
+    /// Finds it, if `class` has one. torch's tensors do from 2.10 on.
+    pub fn of(class: &Bound<'_, PyAny>) -> Option<Self> {
+        let capsule = class.getattr("__dlpack_c_exchange_api__").ok()?;
+        let mut table = pointer(capsule.as_ptr(), EXCHANGE)?.cast_const().cast::<ExchangeTable>();
+        // SAFETY: the name says what the capsule points to, and DLPack has that live as long as the
+        // process. Every version starts with the same two fields.
+        unsafe {
+            while !table.is_null() && (*table).version[0] != 1 {
+                table = (*table).older;
+            }
+            table.as_ref()?.describe
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `tensor` must be an instance of the class that this came from.
+    pub unsafe fn read(self, tensor: &Bound<'_, PyAny>) -> PyResult<Layout> {
+        let mut described = MaybeUninit::uninit();
+        // SAFETY: we hold the GIL, and keep it until the description's arrays have been copied.
+        unsafe {
+            match self.0(tensor.as_ptr(), described.as_mut_ptr()) {
+                0 => layout_of(described.assume_init_ref(), 0),
+                _ => Err(PyErr::fetch(tensor.py())),
+            }
+        }
+    }
+}
+
 /// What a capsule of ours points to. The header comes first, so that its address is the box's.
 #[repr(C)]
 struct Boxed<Header> {
@@ -84,6 +129,14 @@ pub(super) fn read(capsule: &Bound<'_, PyAny>) -> PyResult<Layout> {
             },
         }
     };
+    // SAFETY: the capsule keeps the arrays.
+    unsafe { layout_of(tensor, flags) }
+}
+
+/// # Safety
+///
+/// The tensor's shape and strides must be there to read.
+unsafe fn layout_of(tensor: &DlTensor, flags: u64) -> PyResult<Layout> {
     let device = match tensor.device_type {
         CPU | CUDA_HOST => Device::Cpu,
         CUDA | CUDA_MANAGED => Device::Cuda(tensor.device_id as u32),

@@ -1,11 +1,17 @@
 //! What is used of NumPy and torch, looked up once. Neither is imported until it is needed.
 
-use pyo3::{prelude::*, sync::PyOnceLock, types::PyList};
+use pyo3::{exceptions::PyTypeError, prelude::*, sync::PyOnceLock, types::PyList};
+
+use super::{
+    Layout,
+    dlpack::{self, Describer},
+};
 
 pub(super) struct Torch {
     pub tensor: Py<PyAny>,
     pub parameter: Py<PyAny>,
-    pub to_dlpack: Py<PyAny>,
+    describer: Option<Describer>,
+    to_dlpack: Py<PyAny>,
     pub from_dlpack: Py<PyAny>,
     increment_version: Py<PyAny>,
 }
@@ -44,15 +50,30 @@ impl Torch {
     }
 
     pub fn if_installed(py: Python<'_>) -> PyResult<Option<&'static Self>> {
-        let load =
-            || {
-                let hooks: Option<[Py<PyAny>; 5]> =
-                    helper(py, "torch_hooks")?.call0()?.extract()?;
-                Ok(hooks.map(|[tensor, parameter, to_dlpack, from_dlpack, increment_version]| {
-                    Self { tensor, parameter, to_dlpack, from_dlpack, increment_version }
-                }))
-            };
+        let load = || {
+            let hooks: Option<[Py<PyAny>; 5]> = helper(py, "torch_hooks")?.call0()?.extract()?;
+            Ok(hooks.map(|[tensor, parameter, to_dlpack, from_dlpack, increment_version]| {
+                let describer = Describer::of(tensor.bind(py));
+                Self { tensor, parameter, describer, to_dlpack, from_dlpack, increment_version }
+            }))
+        };
         once(py, &TORCH, load).map(Option::as_ref)
+    }
+
+    pub fn required(py: Python<'_>) -> PyResult<&'static Self> {
+        Self::if_installed(py)?.ok_or_else(|| PyTypeError::new_err("torch cannot be imported"))
+    }
+
+    /// Where a tensor keeps its elements, for as long as it lives and is given no other storage.
+    pub fn layout(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Layout> {
+        let py = tensor.py();
+        match self.describer {
+            // SAFETY: it is an instance of the describer's class.
+            Some(describer) if tensor.get_type().is_subclass(self.tensor.bind(py))? => unsafe {
+                describer.read(tensor)
+            },
+            _ => dlpack::read(&self.to_dlpack.bind(py).call1((tensor,))?),
+        }
     }
 }
 

@@ -18,6 +18,9 @@ use crate::{
     process::{Keep, Process},
 };
 
+/// No storage takes 32 TiB, and nearly all memory lies above this address.
+const PAST_ANY_OFFSET: usize = 1 << 45;
+
 /// Imports the tensors of one call.
 pub struct Importer<'py> {
     py: Python<'py>,
@@ -60,7 +63,10 @@ impl<'py> Importer<'py> {
             // SAFETY: the owner keeps the memory alive. Python cannot promise that nobody writes to
             // it, so the docs ask for that; the bytes are only ever copied, never acted on.
             let tensor = unsafe { Tensor::from_raw(raw, owner) }?;
-            Ok((picks.map_or(Ok(tensor.clone()), |(dim, ids)| tensor.pages(dim, ids))?, origin))
+            match picks {
+                Some((dim, ids)) => Ok((tensor.pages(dim, ids)?, origin)),
+                None => Ok((tensor, origin)),
+            }
         };
         import().map_err(|failure| explain(value.py(), failure, "send", name))
     }
@@ -85,14 +91,11 @@ impl<'py> Importer<'py> {
 
     /// Views a tensor that torch has just allocated on `stream`.
     pub fn fresh(&self, tensor: &Bound<'py, PyAny>, stream: usize) -> Fallible<TensorMut> {
-        let missing = || PyTypeError::new_err("torch is not installed");
-        let torch = Torch::if_installed(self.py)?.ok_or_else(missing)?;
-        let capsule = torch.to_dlpack.bind(self.py).call1((tensor,))?;
-        let layout = dlpack::read(&capsule)?;
+        let layout = Torch::required(self.py)?.layout(tensor)?;
         // SAFETY: torch never destroys its streams. Nobody else has seen the tensor yet.
         unsafe {
             let raw = raw_tensor(&layout).stream(Stream::from_raw(stream));
-            Ok(TensorMut::from_raw(raw, Keep::new(capsule))?)
+            Ok(TensorMut::from_raw(raw, Keep::new(tensor.clone()))?)
         }
     }
 
@@ -122,10 +125,7 @@ impl<'py> Importer<'py> {
         let normalised = helper(self.py, "normalise")?.call1((value, writable))?;
         let (kind, plain): (String, Bound<'py, PyAny>) = normalised.extract()?;
         match kind.as_str() {
-            "torch" => {
-                let missing = || PyTypeError::new_err("torch cannot be imported");
-                from_torch(Torch::if_installed(self.py)?.ok_or_else(missing)?, &plain)
-            }
+            "torch" => from_torch(Torch::required(self.py)?, &plain),
             "numpy" => {
                 NumPy::if_installed(self.py).and_then(|_| from_buffer(&plain, Origin::NumPy))
             }
@@ -164,15 +164,16 @@ fn raw_tensor(layout: &Layout) -> RawTensor<'_> {
 }
 
 fn from_torch<'py>(torch: &Torch, tensor: &Bound<'py, PyAny>) -> PyResult<Found<'py>> {
-    let py = tensor.py();
-    let capsule = torch.to_dlpack.bind(py).call1((tensor,))?;
-    let layout = dlpack::read(&capsule)?;
+    let layout = torch.layout(tensor)?;
     // A view of storage that was freed, as FSDP does, points its offset past null.
-    let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
-    if layout.address <= offset.wrapping_mul(layout.dtype.size()) && !layout.shape.contains(&0) {
-        return Err(PyTypeError::new_err("its storage has no memory: gather or materialise it"));
+    if layout.address < PAST_ANY_OFFSET && !layout.shape.contains(&0) {
+        let offset = tensor.call_method0(intern!(tensor.py(), "storage_offset"))?;
+        if layout.address <= offset.extract::<usize>()?.wrapping_mul(layout.dtype.size()) {
+            let text = "its storage has no memory: gather or materialise it";
+            return Err(PyTypeError::new_err(text));
+        }
     }
-    Ok(Found { layout, owner: capsule, origin: Origin::Torch })
+    Ok(Found { layout, owner: tensor.clone(), origin: Origin::Torch })
 }
 
 fn from_buffer<'py>(value: &Bound<'py, PyAny>, origin: Origin) -> PyResult<Found<'py>> {
