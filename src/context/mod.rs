@@ -114,8 +114,8 @@ impl Context {
             return Ok(destination);
         }
         let devices = &self.0.devices;
-        devices.resolve(&source.region())?;
-        destination.inspect_region(|region| devices.resolve(region))?;
+        devices.resolver().check(&source.region())?;
+        destination.inspect_region(|region| devices.resolver().check(region))?;
         let streams =
             [(source.device(), source.stream()), (destination.device(), destination.stream())];
         if let Some(fence) = devices.fence(streams.into_iter())? {

@@ -1,6 +1,9 @@
 //! Host memory and every kind of device memory, behind one set of calls.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
 
 use futures_util::future::try_join_all;
 use smallvec::SmallVec;
@@ -93,12 +96,9 @@ impl Devices {
         }
     }
 
-    /// The one place where a device pointer is looked up. Empty tensors never get here.
-    pub fn resolve<Access>(&self, region: &Region<Access>) -> Result<()> {
-        if region.device().is_cpu() || region.is_empty() {
-            return Ok(());
-        }
-        self.memory(region.device())?.resolve(region.device(), region.extent())
+    /// Starts checking the pointers of tensors that all stay alive meanwhile.
+    pub fn resolver(&self) -> Resolver<'_> {
+        Resolver { devices: self, known: Vec::new() }
     }
 
     /// Marks the work queued so far on each of these streams. `None` says that there is none.
@@ -164,6 +164,37 @@ impl Devices {
         self.host.trim();
         self.staging.trim();
         self.memories().for_each(Memory::trim);
+    }
+}
+
+/// The one place where a device pointer is looked up.
+pub struct Resolver<'a> {
+    devices: &'a Devices,
+    /// The allocations found so far. Allocators carve many small tensors from one.
+    known: Vec<(Device, Range<usize>)>,
+}
+
+impl Resolver<'_> {
+    /// Searching more of them would take longer than asking the driver.
+    const RECENT: usize = 16;
+
+    /// Fails unless the region's device can address it. An empty one's pointer is never used.
+    #[inline]
+    pub fn check<Access>(&mut self, region: &Region<Access>) -> Result<()> {
+        match region.device().is_cpu() || region.is_empty() {
+            true => Ok(()),
+            false => self.look_up(region.device(), region.extent()),
+        }
+    }
+
+    fn look_up(&mut self, device: Device, extent: Range<usize>) -> Result<()> {
+        let covers = |(other, known): &(Device, Range<usize>)| {
+            *other == device && known.start <= extent.start && extent.end <= known.end
+        };
+        if !self.known.iter().rev().take(Self::RECENT).any(covers) {
+            self.known.push((device, self.devices.memory(device)?.resolve(device, extent)?));
+        }
+        Ok(())
     }
 }
 

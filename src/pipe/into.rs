@@ -90,7 +90,7 @@ fn check(incoming: &Incoming, tensors: &[TensorMut]) -> Result<Plan> {
         return Err(ErrorKind::Mismatch
             .because(format!("the message has {sent} tensors, for {given} destinations")));
     }
-    let mut plan = Plan::default();
+    let (mut plan, mut resolver) = (Plan::default(), devices.resolver());
     for (position, (spec, tensor)) in specs.iter().zip(tensors).enumerate() {
         let name = spec.name();
         if (tensor.dtype(), tensor.shape()) != (spec.dtype(), spec.shape()) {
@@ -103,7 +103,7 @@ fn check(incoming: &Incoming, tensors: &[TensorMut]) -> Result<Plan> {
             )));
         }
         if !tensor.device().is_cpu() {
-            let resolved = tensor.inspect_region(|region| devices.resolve(region));
+            let resolved = tensor.inspect_region(|region| resolver.check(region));
             resolved.map_err(|error| error.context(format_args!("the destination of {name:?}")))?;
         }
         if let Some(source) = spec.tied_to() {

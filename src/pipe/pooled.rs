@@ -144,7 +144,7 @@ fn alloc(
             spec.name, spec.dtype, spec.shape
         )));
     }
-    tensor.inspect_region(|region| context.devices.resolve(region))?;
+    tensor.inspect_region(|region| context.devices.resolver().check(region))?;
     Ok(tensor)
 }
 

@@ -100,9 +100,10 @@ fn submit_with_body(
     layout: &Body,
 ) -> Result<(u64, Arc<Fate>)> {
     let (devices, regions) = (&connection.context.devices, layout.regions(message));
+    let mut resolver = devices.resolver();
     for (part, region) in layout.parts.iter().zip(&regions) {
         let name = &message.contents().tensors[part.position].0;
-        devices.resolve(region).map_err(|error| error.context(format_args!("tensor {name:?}")))?;
+        resolver.check(region).map_err(|error| error.context(format_args!("tensor {name:?}")))?;
     }
     let tensors = layout.parts.iter().map(|part| &message[part.position]);
     let ready = devices.fence(tensors.map(|tensor| (tensor.device(), tensor.stream())))?;

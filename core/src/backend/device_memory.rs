@@ -38,8 +38,9 @@ pub trait Memory: Send + Sync + 'static {
     /// The identity of a visible device.
     fn identify(&self, device: Device) -> Result<DeviceId>;
 
-    /// Checks that every address in `extent` is memory of `device`.
-    fn resolve(&self, device: Device, extent: Range<usize>) -> Result<()>;
+    /// Checks that every address in `extent` is memory of `device`. Gives as much around it as has
+    /// thereby been checked, so that a message's other tensors in that allocation need no look-up.
+    fn resolve(&self, device: Device, extent: Range<usize>) -> Result<Range<usize>>;
 
     /// Marks the work queued on `stream` so far. The future resolves when that has finished;
     /// `None` says that it already has. Called on the thread that the user called from.

@@ -55,7 +55,7 @@ impl Memory for CudaMemory {
         Ok(DeviceInfo::get(ordinal_of(device)?).map_err(failure)?.uuid)
     }
 
-    fn resolve(&self, device: Device, extent: Range<usize>) -> Result<()> {
+    fn resolve(&self, device: Device, extent: Range<usize>) -> Result<Range<usize>> {
         resolve::check(gpu_of(device)?, extent)
     }
 

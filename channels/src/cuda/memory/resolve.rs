@@ -8,8 +8,8 @@ use tensorduct_sys::cuda::{Gpu, MemoryKind};
 use crate::cuda::failure;
 
 /// Fails unless `gpu` can address all of `extent`. A copy that faulted would cost the process its
-/// CUDA context.
-pub(super) fn check(gpu: &Gpu, extent: Range<usize>) -> Result<()> {
+/// CUDA context. Gives the mapped memory around it.
+pub(super) fn check(gpu: &Gpu, extent: Range<usize>) -> Result<Range<usize>> {
     let (start, len, ordinal) = (extent.start, extent.len(), gpu.ordinal());
     let invalid = |why: &dyn Display| {
         Err(ErrorKind::InvalidInput.because(format_args!(
@@ -34,19 +34,19 @@ pub(super) fn check(gpu: &Gpu, extent: Range<usize>) -> Result<()> {
         }
         _ => {}
     }
-    let mut end = allocation.range.end;
+    let mut mapped = allocation.range;
     if allocation.kind == MemoryKind::Unexportable {
         // Virtual memory is mapped chunk by chunk, and a tensor may span neighbouring reservations.
-        end = start;
-        while end < extent.end {
-            match gpu.mapped_range(end) {
-                Ok(chunk) if chunk.end > end => end = chunk.end,
+        mapped = start..start;
+        while mapped.end < extent.end {
+            match gpu.mapped_range(mapped.end) {
+                Ok(chunk) if chunk.end > mapped.end => mapped.end = chunk.end,
                 _ => break,
             }
         }
     }
-    if end < extent.end {
-        return invalid(&format_args!("only the first {} B are mapped", end - start));
+    if mapped.end < extent.end {
+        return invalid(&format_args!("only the first {} B are mapped", mapped.end - start));
     }
-    Ok(())
+    Ok(mapped)
 }

@@ -112,11 +112,11 @@ impl Memory for FakeGpu {
         }
     }
 
-    fn resolve(&self, device: Device, extent: Range<usize>) -> Result<()> {
+    fn resolve(&self, device: Device, extent: Range<usize>) -> Result<Range<usize>> {
         assert!(!extent.is_empty(), "an empty tensor's pointer was looked up");
         self.identify(device)?;
         match STATE.allocations.lock().range(..=extent.start).next_back() {
-            Some((start, len)) if extent.end <= start + len => Ok(()),
+            Some((&start, len)) if extent.end <= start + len => Ok(start..start + len),
             _ => Err(ErrorKind::InvalidInput.because(format_args!("not memory of {device}"))),
         }
     }
