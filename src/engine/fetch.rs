@@ -234,7 +234,7 @@ async fn work_on(
     if let Some(path) = route.path.in_place().filter(|_| may_borrow && !is_staged) {
         return Ok(Some((offset, path.borrow(&ticket).map_err(refuse)?)));
     }
-    fetch_piece(connection, route, ticket, piece.to).await.map_err(refuse)?;
+    fetch_piece(connection, route, ticket.into_vec().into(), piece.to).await.map_err(refuse)?;
     if is_staged {
         connection.update(|machine| machine.fetched(id, round, offset))?;
     }

@@ -12,7 +12,7 @@ use std::{
 use super::{Locked, State, spin::Slice};
 use crate::{
     backend::{Interest, Link},
-    proto::{Decoded, LaneId, Reader, Trash, Writer, violation},
+    proto::{Decoded, Reader, Topic, Trash, Writer, violation},
 };
 
 struct Half<T> {
@@ -25,6 +25,8 @@ pub(super) struct Io {
     writer: Option<Box<Half<Writer>>>,
     /// The link that each half moves to at its `Switch`.
     upgrade: Option<Arc<dyn Link>>,
+    /// Whether the writer's link is so quick that short frames are written under the lock.
+    writes_through: bool,
     /// Whether the writer's holder has been given a `Data` frame.
     writer_has_data: bool,
     reader_has_data: bool,
@@ -38,6 +40,7 @@ pub(super) struct Io {
 impl Io {
     pub fn new(link: Arc<dyn Link>) -> Self {
         Self {
+            writes_through: link.is_in_memory(),
             reader: Some(Box::new(Half { codec: Reader::default(), link: link.clone() })),
             writer: Some(Box::new(Half { codec: Writer::default(), link })),
             upgrade: None,
@@ -64,6 +67,29 @@ impl State {
             return false;
         };
         writer.codec.is_busy() || self.machine.has_output()
+    }
+
+    /// Writes short frames with the lock held, if the link is quick enough for that.
+    #[inline]
+    fn write_through(&mut self) -> bool {
+        if self.io.writes_through && self.machine.has_frames() {
+            self.machine.flush_acknowledgements();
+        }
+        self.write_ahead()
+    }
+
+    /// As `write_through`, but leaves the acknowledgements to the frames that are about to follow.
+    #[inline]
+    pub fn write_ahead(&mut self) -> bool {
+        let Io {
+            writer: Some(half), writes_through: true, cannot_write: false, has_written, ..
+        } = &mut self.io
+        else {
+            return false;
+        };
+        let moved = half.codec.write_through(&mut self.machine, |bytes| half.link.write(bytes));
+        *has_written |= moved;
+        moved
     }
 
     /// Whether the reader has work that the link will not announce.
@@ -117,9 +143,11 @@ impl Locked<'_> {
     /// Writes once, and says whether that moved anything.
     #[inline]
     pub(super) fn write_step(&mut self) -> bool {
-        if !self.has_backlog() {
-            return false;
-        }
+        self.has_backlog() && (self.write_through() || self.write_batch())
+    }
+
+    #[inline(never)]
+    fn write_batch(&mut self) -> bool {
         let Some(mut half) = self.io.writer.take() else { return false };
         half.codec.refill(&mut self.machine);
         self.io.writer_has_data = half.codec.is_within_data();
@@ -128,6 +156,7 @@ impl Locked<'_> {
             && let Some(upgrade) = &self.io.upgrade
         {
             half.link = upgrade.clone();
+            self.io.writes_through = half.link.is_in_memory();
         }
         self.io.writer_has_data = half.codec.is_within_data();
         self.io.writer = Some(half);
@@ -159,10 +188,14 @@ impl Locked<'_> {
         self.take_trash()
     }
 
-    /// As `read_step`, but leaves in hand what follows the next message of `lane`. With a `slice`,
+    /// As `read_step`, but leaves in hand what follows the frames that are `awaited`. With a `slice`,
     /// keeps trying until that is over or the pipe changes in some other way.
     #[inline]
-    pub(super) fn read_for(&mut self, lane: Option<LaneId>, mut slice: Option<&mut Slice>) -> bool {
+    pub(super) fn read_for(
+        &mut self,
+        awaited: Option<Topic>,
+        mut slice: Option<&mut Slice>,
+    ) -> bool {
         let Some(mut half) = self.io.reader.take() else { return false };
         let connection = self.connection;
         let result = match half.codec.is_paused() {
@@ -184,8 +217,8 @@ impl Locked<'_> {
         };
         let decoded = match &result {
             Ok(()) => {
-                let lane = lane.filter(|_| self.may_leave_frames());
-                half.codec.decode(&mut self.machine, lane)
+                let awaited = awaited.filter(|_| self.may_leave_frames());
+                half.codec.decode(&mut self.machine, awaited)
             }
             Err(_) => {
                 half.codec.release_stale(&mut self.machine);
@@ -226,9 +259,16 @@ impl Locked<'_> {
     /// Writes the frames that are waiting, if the link has room.
     #[inline]
     pub(super) fn write_frames(&mut self) {
+        if self.machine.has_frames() && !self.write_through() {
+            self.write_frames_in_batches();
+        }
+    }
+
+    #[inline(never)]
+    fn write_frames_in_batches(&mut self) {
         // The first step may only finish an earlier batch, and the second may end with `Switch`.
         for _ in 0..3 {
-            if !self.machine.has_frames() || !self.write_step() {
+            if !self.machine.has_frames() || !self.has_backlog() || !self.write_batch() {
                 break;
             }
         }

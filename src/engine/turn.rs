@@ -38,6 +38,12 @@ const STEPS_PER_TURN: usize = 8;
 const FLOOD_INTERVAL: Duration = Duration::from_micros(4);
 const FLOOD_SAMPLE: Duration = Duration::from_micros(250);
 
+/// A receiver that falls this many messages behind has most likely lost its core. If the driver
+/// decoded on, it would keep that core, and fill the heap with a whole window of messages. So it
+/// leaves them in the link for a moment.
+const FAR_BEHIND: usize = 256;
+const TIME_TO_CATCH_UP: Duration = Duration::from_millis(20);
+
 /// A sender that never waits reads its acknowledgements this often.
 const SENDS_PER_READ: u32 = 64;
 
@@ -59,6 +65,7 @@ pub(super) struct Attention {
     visits: u32,
     counted_since: Option<Instant>,
     is_flooded: bool,
+    behind_since: Option<Instant>,
 }
 
 impl Attention {
@@ -89,6 +96,14 @@ impl Attention {
             self.counted_since = Some(now);
         }
         self.is_flooded &= is_simple;
+    }
+
+    fn lets_receiver_catch_up(&mut self, is_behind: bool) -> bool {
+        if !is_behind || self.is_flooded {
+            self.behind_since = None;
+            return false;
+        }
+        self.behind_since.get_or_insert_with(Instant::now).elapsed() < TIME_TO_CATCH_UP
     }
 }
 
@@ -236,8 +251,10 @@ impl Locked<'_> {
         // A caller that works through a queue reads nothing meanwhile, so nobody else may be waiting.
         let is_simple = self.sleepers.urgent == 0 && !self.is_streaming();
         self.attention.look_for_flood(is_simple);
+        let is_behind = is_simple && !has_needs && self.machine.unread() >= FAR_BEHIND;
+        let is_patient = self.attention.lets_receiver_catch_up(is_behind);
         let has_streamer = std::mem::take(&mut self.attention.has_streamer);
-        (std::mem::take(&mut self.attention.is_attended) || self.attention.is_flooded)
+        (std::mem::take(&mut self.attention.is_attended) || self.attention.is_flooded || is_patient)
             && (self.attention.is_covered() || has_streamer || !has_needs)
     }
 

@@ -174,7 +174,7 @@ impl Connection {
         }
         state.machine.flush_due_acknowledgements();
         state.wake_up(wait);
-        let lane = if let Topic::Lane(lane) = topic { Some(lane) } else { None };
+        let is_for_message = matches!(topic, Topic::Lane(_));
         let (mut steps, mut slice, mut may_ask) = (0, state.backoff.slice(), topic.is_urgent());
         loop {
             if let Some(result) = ready(&mut state.machine) {
@@ -186,7 +186,7 @@ impl Connection {
                 return Poll::Ready(result);
             }
             if state.has_frames_in_hand() {
-                state.read_for(lane, None);
+                state.read_for(Some(topic), None);
                 continue;
             }
             // A task that we have just woken may need this very thread.
@@ -203,19 +203,19 @@ impl Connection {
                 state.try_spinning(wait);
             }
             // Two threads at one stream would only take the core, and the link, from each other.
-            if !wait.is_spinning && lane.is_some() && state.is_being_streamed() {
+            if !wait.is_spinning && is_for_message && state.is_being_streamed() {
                 state.fall_asleep(wait, topic, cx.waker());
                 state.hand_over();
                 return Poll::Pending;
             }
             let changes = self.changes.load(Relaxed);
             let has_written = state.write_step();
-            if steps == 0 && slice.is_fresh() && wait.is_spinning && lane.is_some() {
+            if steps == 0 && slice.is_fresh() && wait.is_spinning && is_for_message {
                 state.pace();
             }
             let spins_on_read = wait.is_spinning && !has_written && !state.has_backlog();
             state.attention.is_attended |= wait.is_spinning;
-            if state.read_for(lane, spins_on_read.then_some(&mut slice)) || has_written {
+            if state.read_for(Some(topic), spins_on_read.then_some(&mut slice)) || has_written {
                 (steps, wait.idle_since) = (steps + 1, None);
                 if topic.is_urgent() && state.is_streaming() {
                     state.attention.note_streaming();
@@ -229,7 +229,7 @@ impl Connection {
                     // The thread that had our core may have been the peer.
                     if state.spins_on(wait, &mut slice)
                         && state.backoff.is_sharing_core()
-                        && state.read_for(lane, None)
+                        && state.read_for(Some(topic), None)
                     {
                         (steps, wait.idle_since) = (steps + 1, None);
                     }

@@ -41,8 +41,9 @@ impl Incoming {
     }
 
     #[inline]
-    pub(super) fn descriptor_mut(&mut self) -> &mut Descriptor {
-        &mut self.arrival.as_mut().expect("settling consumes the message").descriptor
+    pub(super) fn parts_mut(&mut self) -> (&Connection, &mut Descriptor) {
+        let arrival = self.arrival.as_mut().expect("settling consumes the message");
+        (self.pipe.connection(), &mut arrival.descriptor)
     }
 
     #[inline]
@@ -114,7 +115,7 @@ impl Incoming {
     ///
     /// The sender's memory stays out of its pool for as long as the view lives.
     pub async fn borrow(mut self) -> Result<BorrowedMessage> {
-        let message = match pooled::view_whole(&mut self) {
+        let message = match pooled::view_whole(&mut self).await {
             Some(()) => pooled::assemble(self, None),
             None => Box::pin(pooled::read(self, None, true)).await,
         };

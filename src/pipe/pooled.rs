@@ -14,7 +14,7 @@ use crate::{
     backend::{BoxFuture, Place, Regions, RegionsMut},
     engine::{Connection, Reading, fill},
     proto::{
-        violation,
+        Topic, violation,
         wire::{Body, Descriptor},
     },
 };
@@ -45,7 +45,7 @@ pub(super) async fn read(
     match Box::pin(gather(&incoming, target, places, may_borrow)).await {
         Ok((reading, values)) => {
             reading.into_iter().for_each(Reading::finish);
-            let tensors = &mut incoming.descriptor_mut().message.contents_mut().tensors;
+            let tensors = &mut incoming.parts_mut().1.message.contents_mut().tensors;
             values.into_iter().for_each(|(position, tensor)| tensors[position].1 = tensor);
             assemble(incoming, target)
         }
@@ -55,24 +55,15 @@ pub(super) async fn read(
 
 /// Receives a message whose values are in their places: ties tensors, and moves the empty ones.
 pub(super) fn assemble(mut incoming: Incoming, target: Target) -> Result<Message> {
-    let specs = match incoming.descriptor().has_gaps || target.is_some_and(|(to, _)| !to.is_cpu()) {
-        true => incoming.descriptor_mut().take_specs(),
-        false => Vec::new(),
-    };
-    let mut message = incoming.take_whole();
-    let devices = &incoming.connection().context.devices;
-    for (position, spec) in specs.iter().enumerate() {
-        message.contents_mut().tensors[position].1 = match spec.tied_to() {
-            Some(earlier) => message[earlier].clone(),
-            None if spec.byte_len > 0 => continue,
-            None => {
-                let by_default = || (devices.default_for_empty(spec.device), Stream::DEFAULT);
-                let (device, stream) = target.unwrap_or_else(by_default);
-                TensorMut::empty(spec.dtype, &spec.shape, device)?.with_stream(stream).freeze()
-            }
-        };
-    }
-    Ok(message)
+    let (connection, descriptor) = incoming.parts_mut();
+    let completed = descriptor.complete(|spec| {
+        let devices = &connection.context.devices;
+        let by_default = || (devices.default_for_empty(spec.device), Stream::DEFAULT);
+        let (device, stream) = target.unwrap_or_else(by_default);
+        Ok(TensorMut::empty(spec.dtype, &spec.shape, device)?.with_stream(stream).freeze())
+    });
+    let message = incoming.take_whole();
+    completed.map(|()| message)
 }
 
 /// Where the tensors from each of the body's devices go.
@@ -100,13 +91,16 @@ fn shaped(bytes: Tensor, spec: &TensorSpec) -> Result<Tensor> {
 
 /// Views a body that was lent in place, all in one piece, with none of a read's bookkeeping.
 /// The views take their places in the descriptor, ready for `assemble`.
-pub(super) fn view_whole(incoming: &mut Incoming) -> Option<()> {
-    let (connection, body) = (incoming.connection(), incoming.descriptor().body.as_ref()?);
-    let ((channel, ticket), routes) = {
-        let state =
-            connection.lock().ok().filter(|_| connection.context.settings.allocator.is_none())?;
-        (state.machine.sole_offer(incoming.arrival().id)?, state.routes().ok()?)
-    };
+pub(super) async fn view_whole(incoming: &mut Incoming) -> Option<()> {
+    let (connection, id) = (incoming.connection(), incoming.arrival().id);
+    let has_allocator = connection.context.settings.allocator.is_some();
+    let body = incoming.descriptor().body.as_ref().filter(|_| !has_allocator)?;
+    let routes = connection.routes().ok()?;
+    let offer = connection.until(Topic::Body(id), |machine| match machine.sole_offer(id) {
+        None if machine.is_about_to_begin(id) => None,
+        offer => Some(Ok(offer)),
+    });
+    let (channel, ticket) = offer.await.ok()??;
     let path = routes.get(channel)?.path.in_place()?;
     let mut views = path.borrow(&ticket).ok().filter(|views| views.len() == body.parts.len())?;
     for (view, part) in views.iter_mut().zip(&body.parts) {
@@ -116,7 +110,7 @@ pub(super) fn view_whole(incoming: &mut Incoming) -> Option<()> {
         }
     }
     connection.ledger.count_received(channel, body.len);
-    let Descriptor { message, body, .. } = incoming.descriptor_mut();
+    let Descriptor { message, body, .. } = incoming.parts_mut().1;
     for (part, view) in body.as_ref()?.parts.iter().zip(views) {
         message.contents_mut().tensors[part.position].1 = view;
     }

@@ -9,7 +9,7 @@ use std::{
 
 use crate::{
     Error, ErrorKind, Message, Result,
-    backend::Place,
+    backend::{BoxFuture, Place, Regions},
     engine::{Connection, Source, Wait, serve_first},
     proto::{
         Fate, LaneId, Stage, Submission, Topic,
@@ -99,14 +99,10 @@ fn submit_with_body(
     submission: Submission<'_, Arc<Source>>,
     layout: &Body,
 ) -> Result<(u64, Arc<Fate>)> {
-    let (devices, regions) = (&connection.context.devices, layout.regions(message));
-    let mut resolver = devices.resolver();
-    for (part, region) in layout.parts.iter().zip(&regions) {
-        let name = &message.contents().tensors[part.position].0;
-        resolver.check(region).map_err(|error| error.context(format_args!("tensor {name:?}")))?;
-    }
-    let tensors = layout.parts.iter().map(|part| &message[part.position]);
-    let ready = devices.fence(tensors.map(|tensor| (tensor.device(), tensor.stream())))?;
+    let regions = layout.regions(message);
+    let has_devices = layout.places.iter().any(|place| !place.device.is_cpu());
+    let ready =
+        if has_devices { check_and_fence(connection, message, layout, &regions)? } else { None };
     let source = Arc::new(Source::new(regions, &layout.places, ready));
 
     // Acknowledgements may give the window back. What they free is dropped after this has gone.
@@ -125,12 +121,33 @@ fn submit_with_body(
     let (id, fate) = state
         .machine
         .submit(lane, Submission { body: Some((layout, source.clone())), ..submission })?;
-    state.expect_devices(layout.places.iter().any(|place| !place.device.is_cpu()));
+    state.expect_devices(has_devices);
     let is_crowded = state.is_crowded();
+    if !has_devices && !is_crowded && fate.reached(Stage::Accepted).is_some() {
+        // The peer can decode the descriptor while we get the first piece ready.
+        state.write_ahead();
+    }
     drop(state);
-    // The first piece goes in the descriptor's own write, if it is ready now.
     serve_first(connection, routes, id, source, destinations, is_crowded)?.leave_after_send();
     Ok((id, fate))
+}
+
+/// Checks the pointers of a body's device tensors, and marks the work that produces them.
+#[inline(never)]
+fn check_and_fence(
+    connection: &Connection,
+    message: &Message,
+    layout: &Body,
+    regions: &Regions,
+) -> Result<Option<BoxFuture<'static, Result<()>>>> {
+    let devices = &connection.context.devices;
+    let mut resolver = devices.resolver();
+    for (part, region) in layout.parts.iter().zip(regions) {
+        let name = &message.contents().tensors[part.position].0;
+        resolver.check(region).map_err(|error| error.context(format_args!("tensor {name:?}")))?;
+    }
+    let tensors = layout.parts.iter().map(|part| &message[part.position]);
+    devices.fence(tensors.map(|tensor| (tensor.device(), tensor.stream())))
 }
 
 impl Future for Sending {

@@ -8,7 +8,7 @@ use std::{
 use smallvec::SmallVec;
 
 use super::{
-    Landing, LaneId, Machine, violation,
+    Landing, Machine, Topic, violation,
     wire::{Body, Descriptor, HEADER_LEN, Header, Kind},
 };
 use crate::{
@@ -183,13 +183,13 @@ impl Reader {
         Ok(())
     }
 
-    /// Hands whole frames to the machine: all of them, or those up to the next message of the lane
-    /// `awaited`. An error is the peer's, and ends the pipe.
+    /// Hands whole frames to the machine: all of them, or only up to what is `awaited`. An
+    /// error is the peer's, and ends the pipe.
     #[inline]
     pub fn decode<S: Clone + Send + 'static>(
         &mut self,
         machine: &mut Machine<S>,
-        awaited: Option<LaneId>,
+        awaited: Option<Topic>,
     ) -> Result<Decoded> {
         self.is_paused = false;
         let largest_message = Descriptor::largest_payload(machine.our_limits());
@@ -218,7 +218,7 @@ impl Reader {
                 Kind::Switch if self.start == self.end => return Ok(Decoded::Switch),
                 _ => machine.on_frame(header, payload)?,
             }
-            if awaited.is_some_and(|lane| machine.is_head_framed(lane)) {
+            if awaited.is_some_and(|topic| machine.has_frames_for(topic)) {
                 self.is_paused = self.start < self.end && machine.cause().is_none();
                 break;
             }

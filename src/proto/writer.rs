@@ -35,6 +35,28 @@ impl Writer {
         }
     }
 
+    /// Writes short frames straight from the machine, and says whether any bytes went. What the
+    /// link does not take becomes a batch, and its errors are left for `push` to meet.
+    #[inline]
+    pub fn write_through<S: Clone + Send + 'static>(
+        &mut self,
+        machine: &mut Machine<S>,
+        write: impl FnOnce(&[IoSlice<'_>]) -> io::Result<usize>,
+    ) -> bool {
+        if self.is_busy() {
+            return false;
+        }
+        let Some(frames) = machine.short_frames() else { return false };
+        let count = write(&[IoSlice::new(frames)]).unwrap_or(0);
+        if count == frames.len() {
+            frames.clear();
+        } else if count > 0 {
+            self.refill(machine);
+            self.written = count;
+        }
+        count > 0
+    }
+
     /// Writes once, or fails as `write` does.
     #[inline]
     pub fn push(

@@ -17,7 +17,7 @@ mod table;
 mod tests;
 
 use std::sync::{
-    Arc,
+    Arc, OnceLock,
     atomic::{AtomicU64, Ordering, fence},
 };
 
@@ -63,6 +63,8 @@ struct Ledger {
     birth: Birth,
     ours: Mutex<Granting>,
     theirs: Mutex<Vec<Arc<Table>>>,
+    /// Nearly always the only one, and found without the lock.
+    their_first: OnceLock<Arc<Table>>,
 }
 
 #[derive(Default)]
@@ -75,8 +77,8 @@ struct Granting {
 
 impl Leases {
     pub(crate) fn new(host: Arc<dyn SameHost>) -> Self {
-        let (ours, theirs) = Default::default();
-        Self(Arc::new(Ledger { host, birth: Birth::here(), ours, theirs }))
+        let (ours, theirs, their_first) = Default::default();
+        Self(Arc::new(Ledger { host, birth: Birth::here(), ours, theirs, their_first }))
     }
 
     /// Lets the peer rely on some memory of ours, until the lease is dropped.
@@ -130,6 +132,9 @@ impl Leases {
     }
 
     fn peers_table(&self, key: u64) -> Result<Arc<Table>> {
+        if let Some(table) = self.0.their_first.get().filter(|table| table.key() == key) {
+            return Ok(table.clone());
+        }
         let mut tables = self.0.theirs.lock();
         if let Some(table) = tables.iter().find(|table| table.key() == key) {
             return Ok(table.clone());
@@ -139,6 +144,7 @@ impl Leases {
         }
         let table = Table::adopt(&*self.0.host, key)?;
         tables.push(table.clone());
+        self.0.their_first.get_or_init(|| table.clone());
         Ok(table)
     }
 }

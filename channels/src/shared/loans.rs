@@ -63,7 +63,7 @@ impl Borrowed {
     }
 }
 
-/// Revokes a loan when dropped.
+/// Revokes a loan when dropped, and frees some earlier ones, where that delays no message.
 pub(super) struct Guard {
     lent: Option<Lent>,
     borrowed: Arc<Borrowed>,
@@ -77,6 +77,7 @@ impl Guard {
 
 impl Drop for Guard {
     fn drop(&mut self) {
+        self.borrowed.sweep();
         if let Some(lent) = self.lent.take().filter(|lent| lent.lease.revoke()) {
             self.borrowed.0.lock().push_back(lent);
         }

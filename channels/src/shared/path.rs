@@ -183,7 +183,6 @@ impl Path for SharedPath {
 
 impl InPlace for SharedPath {
     fn lend_now(&self, regions: Regions) -> Result<Loan> {
-        self.borrowed.sweep();
         let lease = self.leases.grant()?;
         let mut ticket = Vec::with_capacity(TICKET_LEN + regions.iter().len() * Span::LEN);
         ticket.extend(lease.ticket());

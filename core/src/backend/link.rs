@@ -42,6 +42,12 @@ pub trait Link: Send + Sync + 'static {
     /// Ends our direction, after the bytes already written.
     fn finish(&self);
 
+    /// Whether a short `write` is no more than a copy into memory. The pipe then writes small
+    /// messages without releasing its lock.
+    fn is_in_memory(&self) -> bool {
+        false
+    }
+
     /// Gives back memory that the link can do without. Called by the writer on an idle pipe.
     fn trim(&self) {}
 

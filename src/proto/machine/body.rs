@@ -12,7 +12,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use bytes::Bytes;
+use smallvec::SmallVec;
 
 use super::{LaneId, lanes::Usage};
 use crate::{
@@ -21,6 +21,9 @@ use crate::{
     limits::PipeLimits,
     proto::{violation, wire::Body},
 };
+
+/// What a path has said about a loan. That of one host tensor needs no allocation.
+pub type Ticket = SmallVec<[u8; 64]>;
 
 /// The next bytes of a body, and the part of the destination that they belong in.
 #[derive(Debug)]
@@ -34,7 +37,7 @@ pub struct Piece {
 pub enum PieceSource {
     Offer {
         channel: u8,
-        ticket: Bytes,
+        ticket: Ticket,
         offset: usize,
         is_staged: bool,
     },
@@ -76,8 +79,15 @@ pub(super) struct InboundBody {
 }
 
 impl InboundBody {
-    pub fn new(lane: LaneId, layout: Arc<Body>, is_covered: bool) -> Self {
-        Self {
+    /// Uses the memory of `spare`, a body that has been settled.
+    #[inline]
+    pub fn new(
+        spare: Option<Box<Self>>,
+        lane: LaneId,
+        layout: Arc<Body>,
+        is_covered: bool,
+    ) -> Box<Self> {
+        let fresh = |pieces| Self {
             lane,
             layout,
             is_covered,
@@ -89,8 +99,29 @@ impl InboundBody {
             was_aimed: false,
             is_aimed: false,
             must_ask: !is_covered,
-            round: Round::default(),
-        }
+            round: Round { pieces, ..Round::default() },
+        };
+        let Some(mut body) = spare else { return Box::new(fresh(VecDeque::new())) };
+        body.round.pieces.clear();
+        *body = fresh(std::mem::take(&mut body.round.pieces));
+        body
+    }
+
+    /// Whether it is small enough to keep as a spare.
+    pub fn is_worth_keeping(&self) -> bool {
+        self.layout.parts.len() == 1 && self.round.pieces.capacity() <= 4
+    }
+
+    /// Whether the frames so far account for all of it.
+    #[inline]
+    pub fn is_framed(&self) -> bool {
+        self.round.framed == self.layout.len
+    }
+
+    /// Whether the bytes of this round are of use.
+    #[inline]
+    pub fn takes(&self, round: u16) -> bool {
+        self.round.number == round && self.needs_peer()
     }
 
     pub fn is_withdrawn(&self) -> bool {

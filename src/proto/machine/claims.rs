@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::{
     Event, Machine, Piece, PieceSource, Topic,
-    body::{InboundBody, ticket_cost},
+    body::{InboundBody, Ticket, ticket_cost},
 };
 use crate::{
     ErrorKind, Result, Tensor,
@@ -25,7 +23,7 @@ pub enum Claim {
 
 impl<S: Clone + Send + 'static> Machine<S> {
     fn readable(&mut self, id: u64) -> Result<&mut InboundBody> {
-        match self.bodies.get_mut(&id) {
+        match self.bodies.get_mut(&id).map(Box::as_mut) {
             Some(InboundBody { broken: Some(error), .. }) => Err(error.clone()),
             Some(body) => Ok(body),
             None => Err(self
@@ -119,23 +117,31 @@ impl<S: Clone + Send + 'static> Machine<S> {
 
     /// Whether `next_piece` has given all that it will in this round.
     pub fn is_drained(&self, id: u64) -> bool {
-        let body = self.bodies.get(&id);
-        body.is_some_and(|body| {
-            body.round.framed == body.layout.len && body.round.pieces.is_empty()
-        })
+        self.bodies.get(&id).is_some_and(|body| body.is_framed() && body.round.pieces.is_empty())
     }
 
     /// The channel and ticket of an unread body that was lent in place, all in one piece.
-    pub fn sole_offer(&self, id: u64) -> Option<(u8, SmallVec<[u8; 64]>)> {
+    pub fn sole_offer(&self, id: u64) -> Option<(u8, Ticket)> {
         let body = self.bodies.get(&id).filter(|body| body.is_unclaimed())?;
         match body.round.pieces.front()? {
             Piece {
                 len,
                 from: PieceSource::Offer { channel, ticket, is_staged: false, .. },
                 ..
-            } if *len == body.layout.len => Some((*channel, SmallVec::from_slice(ticket))),
+            } if *len == body.layout.len => Some((*channel, Ticket::from_slice(ticket))),
             _ => None,
         }
+    }
+
+    /// Whether a host body that nobody reads has yet to send its first piece, and will unasked.
+    pub fn is_about_to_begin(&self, id: u64) -> bool {
+        self.bodies.get(&id).is_some_and(|body| {
+            body.round.framed == 0
+                && !body.must_ask
+                && body.is_unclaimed()
+                && body.needs_peer()
+                && body.layout.places[..] == [Place::HOST]
+        })
     }
 
     /// Gives a staging chunk back to the sender.
@@ -148,7 +154,7 @@ impl<S: Clone + Send + 'static> Machine<S> {
 
     /// Lets go of the destination. The claim stays, and the next `aim` starts the body again.
     pub fn restart(&mut self, id: u64) {
-        if let Some(round) = self.bodies.get_mut(&id).map(InboundBody::end_round) {
+        if let Some(round) = self.bodies.get_mut(&id).map(|body| body.end_round()) {
             self.discard(round);
         }
     }

@@ -273,7 +273,7 @@ impl<S: Clone + Send + 'static> Machine<S> {
                 if drop_all { 0 } else { *first_broken.get(&head.lane).unwrap_or(&u64::MAX) };
             let kept = lane.queue.partition_point(|arrival| arrival.id < first);
             for arrival in lane.queue.drain(kept..) {
-                self.trash.extend(self.bodies.remove(&arrival.id).map(|body| Box::new(body) as _));
+                self.trash.extend(self.bodies.remove(&arrival.id).map(|body| body as _));
             }
         }
     }

@@ -19,19 +19,32 @@ impl<T> Sequence<T> {
         Self { first, recent: VecDeque::new(), present: 0, stragglers: HashMap::default() }
     }
 
-    /// Adds an entry, and gives its id.
+    /// Adds an entry, and gives its id and its place.
     #[inline]
-    pub fn push(&mut self, entry: T) -> u64 {
-        while self.recent.len() > 64 + 2 * self.present {
+    pub fn push(&mut self, entry: T) -> (u64, &mut T) {
+        if self.is_sparse() {
+            self.move_stragglers_out();
+        }
+        let id = self.first + self.recent.len() as u64;
+        self.recent.push_back(Some(entry));
+        self.present += 1;
+        (id, self.last_mut().expect("it has just been added"))
+    }
+
+    #[inline]
+    fn is_sparse(&self) -> bool {
+        self.recent.len() > 64 + 2 * self.present
+    }
+
+    #[cold]
+    fn move_stragglers_out(&mut self) {
+        while self.is_sparse() {
             if let Some(straggler) = self.recent.pop_front().flatten() {
                 self.stragglers.insert(self.first, straggler);
                 self.present -= 1;
             }
             self.first += 1;
         }
-        self.recent.push_back(Some(entry));
-        self.present += 1;
-        self.first + self.recent.len() as u64 - 1
     }
 
     #[inline]
@@ -48,22 +61,24 @@ impl<T> Sequence<T> {
         self.recent.back_mut()?.as_mut()
     }
 
-    #[inline]
-    pub fn remove(&mut self, id: u64) -> Option<T> {
-        let Some(index) = id.checked_sub(self.first) else { return self.stragglers.remove(&id) };
-        let entry = if index == 0 {
-            let oldest = self.recent.pop_front()?;
-            self.first += 1;
-            oldest?
-        } else {
-            self.recent.get_mut(index as usize)?.take()?
-        };
-        self.present -= 1;
+    /// Drops an entry where it lies, which is quicker than moving it out.
+    #[inline(always)]
+    pub fn remove(&mut self, id: u64) {
+        let Some(index) = id.checked_sub(self.first) else { return self.remove_straggler(id) };
+        if let Some(slot @ Some(_)) = self.recent.get_mut(index as usize) {
+            *slot = None;
+            self.present -= 1;
+        }
         while let Some(None) = self.recent.front() {
-            self.recent.pop_front();
+            // A hole has nothing to drop.
+            std::mem::forget(self.recent.pop_front());
             self.first += 1;
         }
-        Some(entry)
+    }
+
+    #[cold]
+    fn remove_straggler(&mut self, id: u64) {
+        self.stragglers.remove(&id);
     }
 
     /// The ids in use, in order.
@@ -89,14 +104,17 @@ mod tests {
     #[test]
     fn an_entry_that_stays_does_not_keep_the_later_ones_slots() {
         let mut sequence = Sequence::starting_at(7);
-        let stays = sequence.push("stays");
+        let stays = sequence.push("stays").0;
         for _ in 0..1000 {
-            let id = sequence.push("goes");
-            assert_eq!(sequence.remove(id), Some("goes"));
+            let id = sequence.push("goes").0;
+            assert_eq!(sequence.get_mut(id), Some(&mut "goes"));
+            sequence.remove(id);
         }
-        let last = sequence.push("last");
+        let last = sequence.push("last").0;
         assert!(sequence.recent.len() < 100);
         assert_eq!((sequence.ids(), last), (vec![stays, last], 1008));
-        assert_eq!((sequence.remove(stays), sequence.remove(stays)), (Some("stays"), None));
+        assert_eq!(sequence.get_mut(stays), Some(&mut "stays"));
+        sequence.remove(stays);
+        assert_eq!(sequence.ids(), [last]);
     }
 }

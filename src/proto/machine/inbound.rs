@@ -1,5 +1,7 @@
 //! Messages that we receive: the lanes' queues, and our answers.
 
+use std::collections::hash_map::Entry;
+
 use super::{Event, LaneId, Machine, Topic, body::InboundBody};
 use crate::{
     Error, ErrorKind, Message, Result,
@@ -33,12 +35,13 @@ impl<S: Clone + Send + 'static> Machine<S> {
             return Err(violation("more messages than the lane's window allows"));
         }
         if let Some(body) = &descriptor.body {
-            if self.bodies.contains_key(&id) {
+            let Entry::Vacant(entry) = self.bodies.entry(id) else {
                 return Err(violation("two messages with one id"));
-            }
-            self.bodies
-                .insert(id, InboundBody::new(lane_id, body.clone(), header.has(flag::COVERED)));
+            };
+            let (spare, is_covered) = (self.spare_body.take(), header.has(flag::COVERED));
+            entry.insert(InboundBody::new(spare, lane_id, body.clone(), is_covered));
         }
+        self.unread += 1;
         lane.last_id = id;
         lane.receiving.descriptors += descriptor.cost;
         (arrival.id, arrival.lane) = (id, lane_id);
@@ -58,13 +61,22 @@ impl<S: Clone + Send + 'static> Machine<S> {
         }
     }
 
-    /// Whether the message at the head of a lane needs no more frames.
+    /// How many messages have arrived, and are not yet settled.
+    pub fn unread(&self) -> usize {
+        self.unread
+    }
+
+    /// Whether a caller that waits for a lane's message, or for an unread body, needs no more frames.
     #[inline]
-    pub fn is_head_framed(&self, lane: LaneId) -> bool {
-        self.lanes[lane].queue.front().is_some_and(|head| {
-            let is_framed = |body: &InboundBody| body.round.framed == body.layout.len;
-            head.descriptor.body.is_none() || self.bodies.get(&head.id).is_some_and(is_framed)
-        })
+    pub fn has_frames_for(&self, topic: Topic) -> bool {
+        let is_framed =
+            |id| self.bodies.get(&id).is_some_and(|body| body.is_framed() && body.is_unclaimed());
+        match topic {
+            Topic::Lane(lane) => (self.lanes[lane].queue.front())
+                .is_some_and(|head| head.descriptor.body.is_none() || is_framed(head.id)),
+            Topic::Body(id) => is_framed(id),
+            _ => false,
+        }
     }
 
     /// Receives a message as it stands in its descriptor.
@@ -79,7 +91,7 @@ impl<S: Clone + Send + 'static> Machine<S> {
     /// Returns an undecided message to its place in the lane.
     pub fn put_back(&mut self, arrival: Box<Arrival>) {
         let is_lost = arrival.descriptor.body.is_some()
-            && self.bodies.get(&arrival.id).is_none_or(InboundBody::is_withdrawn);
+            && self.bodies.get(&arrival.id).is_none_or(|body| body.is_withdrawn());
         let follows_gap = self.lanes[arrival.lane].first_lost.is_some_and(|lost| arrival.id > lost);
         if is_lost || follows_gap || self.ending.is_aborted_here {
             return self.settle(&arrival, Some("withdrawn"));
@@ -95,6 +107,7 @@ impl<S: Clone + Send + 'static> Machine<S> {
         let Arrival { id, lane, descriptor } = arrival;
         let usage = &mut self.lanes[*lane].receiving;
         usage.descriptors -= descriptor.cost;
+        self.unread -= 1;
         let mut freed = descriptor.cost;
         let mut is_awaited = self.ending.is_closing;
         if descriptor.body.is_some()
@@ -104,7 +117,10 @@ impl<S: Clone + Send + 'static> Machine<S> {
             freed += body.layout.len;
             is_awaited |= body.should_be_kept || !body.is_covered;
             if body.holds_memory() {
-                self.discard(body);
+                self.has_changed = true;
+                self.trash.push(body);
+            } else if body.is_worth_keeping() {
+                self.spare_body = Some(body);
             }
             self.wake(Topic::Body(*id));
         }

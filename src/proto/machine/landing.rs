@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
-
 use super::{
     Machine, Piece, PieceSource, Topic,
-    body::{InboundBody, ticket_cost},
+    body::{InboundBody, Ticket, ticket_cost},
 };
 use crate::{
     Result,
@@ -41,7 +39,7 @@ fn lands_directly(regions: &RegionsMut) -> bool {
 
 impl<S: Clone + Send + 'static> Machine<S> {
     fn receiving(&mut self, id: u64, round: u16) -> Option<&mut InboundBody> {
-        self.bodies.get_mut(&id).filter(|body| body.round.number == round && body.needs_peer())
+        self.bodies.get_mut(&id).map(Box::as_mut).filter(|body| body.takes(round))
     }
 
     /// Whether the bytes of this round are still of use.
@@ -61,7 +59,7 @@ impl<S: Clone + Send + 'static> Machine<S> {
         if body.round.ticket_bytes > (1 << 20) + 2048 * body.layout.parts.len() {
             return Err(violation("more offers than a message can need"));
         }
-        let (ticket, is_staged) = (Bytes::copy_from_slice(ticket), header.has(flag::STAGED));
+        let (ticket, is_staged) = (Ticket::from_slice(ticket), header.has(flag::STAGED));
         let from = PieceSource::Offer { channel: *channel, ticket, offset, is_staged };
         body.round.pieces.push_back(Piece { len, from, to });
         self.wake(Topic::Body(header.id));
@@ -74,11 +72,11 @@ impl<S: Clone + Send + 'static> Machine<S> {
     }
 
     pub fn begin_data(&mut self, header: Header) -> Result<Landing> {
-        let current =
-            |body: &&mut InboundBody| body.round.number == header.round && body.needs_peer();
-        let Some(body) = self.bodies.get_mut(&header.id).filter(current) else {
-            return Ok(Landing::Discard);
-        };
+        if self.is_about_to_begin(header.id) {
+            self.wake(Topic::Body(header.id));
+        }
+        let body = self.bodies.get_mut(&header.id).filter(|body| body.takes(header.round));
+        let Some(body) = body else { return Ok(Landing::Discard) };
         if !body.is_aimed && body.round.early.is_none() && body.round.sink.is_empty() {
             if !body.was_aimed {
                 body.charge(&mut self.lanes[body.lane].receiving, &self.ours)?;

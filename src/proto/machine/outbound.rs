@@ -7,8 +7,8 @@ use smallvec::SmallVec;
 use super::{
     Fate, LaneId, Machine, Stage, Topic,
     fate::{FailOnDrop, reclaim},
-    lanes::too_many_lanes,
-    outbox::MAX_DONE,
+    lanes::{Lane, too_many_lanes},
+    outbox::{MAX_DONE, Outbox},
     pieces::Serving,
 };
 use crate::{
@@ -47,6 +47,43 @@ impl<S> Outbound<S> {
     fn advance(&self, stage: Stage) {
         self.fate.iter().for_each(|fate| fate.advance(stage));
     }
+
+    #[inline]
+    fn announce(
+        &mut self,
+        id: u64,
+        payload: &[u8],
+        lane: &mut Lane,
+        window: usize,
+        to: &mut Outbox,
+    ) {
+        self.is_announced = true;
+        lane.sending.descriptors += self.cost;
+        let header = Header::new(Kind::Message, id);
+        let Some(len) = self.serving.as_ref().map(|serving| serving.len) else {
+            self.advance(Stage::Released);
+            return to.push(header, &[payload]);
+        };
+        let fits = lane.sending.bodies + len <= window;
+        to.push(header.flag_if(flag::COVERED, fits), &[payload]);
+        if fits {
+            self.cover(id, lane, to);
+        } else if len <= window {
+            lane.uncovered.push_back(id);
+        }
+    }
+
+    /// Counts the body against the window, which lets its bytes go unasked.
+    #[inline]
+    fn cover(&mut self, id: u64, lane: &mut Lane, outbox: &mut Outbox) {
+        let Some(serving) = &mut self.serving else { return };
+        (self.covered, serving.may_push) = (serving.len, true);
+        lane.sending.bodies += serving.len;
+        if serving.should_be_kept {
+            outbox.push(Header::new(Kind::Keep, id), &[]);
+        }
+        self.advance(Stage::Accepted);
+    }
 }
 
 impl<S: Clone + Send + 'static> Machine<S> {
@@ -63,7 +100,7 @@ impl<S: Clone + Send + 'static> Machine<S> {
         // A sender that drops its receipts uses one fate over and over, which stays in the cache.
         let fate = self.spare_fate.take().or_else(|| reclaim(&mut self.sent.last_mut()?.fate));
         let fate = fate.unwrap_or_default();
-        let id = self.sent.push(Outbound {
+        let (id, message) = self.sent.push(Outbound {
             lane,
             cost,
             is_announced: false,
@@ -74,7 +111,7 @@ impl<S: Clone + Send + 'static> Machine<S> {
         });
         let lane = &mut self.lanes[lane];
         if lane.waiting.is_empty() && self.theirs.admits(lane.sending.descriptors, cost) {
-            self.announce(id, payload);
+            message.announce(id, payload, lane, self.theirs.window, &mut self.outbox);
         } else {
             lane.waiting.push_back((id, std::mem::take(payload)));
             self.ending.unannounced += 1;
@@ -104,40 +141,6 @@ impl<S: Clone + Send + 'static> Machine<S> {
         sources.iter().map(|&source| usage.destination_of(source).unwrap_or(source)).collect()
     }
 
-    #[inline]
-    fn announce(&mut self, id: u64, payload: &[u8]) {
-        let Some(message) = self.sent.get_mut(id) else { return };
-        let lane = &mut self.lanes[message.lane];
-        message.is_announced = true;
-        lane.sending.descriptors += message.cost;
-        let header = Header::new(Kind::Message, id);
-        let Some(len) = message.serving.as_ref().map(|serving| serving.len) else {
-            message.advance(Stage::Released);
-            return self.outbox.push(header, &[payload]);
-        };
-        let fits = lane.sending.bodies + len <= self.theirs.window;
-        if !fits && len <= self.theirs.window {
-            lane.uncovered.push_back(id);
-        }
-        self.outbox.push(header.flag_if(flag::COVERED, fits), &[payload]);
-        if fits {
-            self.cover(id);
-        }
-        self.schedule(id);
-    }
-
-    /// Counts a body against the window, which lets its bytes go unasked.
-    fn cover(&mut self, id: u64) {
-        let Some(message) = self.sent.get_mut(id) else { return };
-        let Some(serving) = &mut message.serving else { return };
-        (message.covered, serving.may_push) = (serving.len, true);
-        self.lanes[message.lane].sending.bodies += serving.len;
-        if serving.should_be_kept {
-            self.outbox.push(Header::new(Kind::Keep, id), &[]);
-        }
-        message.advance(Stage::Accepted);
-    }
-
     /// Lets waiting messages use what the lane has had back.
     fn admit_waiting(&mut self, lane: LaneId) {
         while let Some(&id) = self.lanes[lane].uncovered.front() {
@@ -146,7 +149,9 @@ impl<S: Clone + Send + 'static> Machine<S> {
                 break;
             }
             self.lanes[lane].uncovered.pop_front();
-            self.cover(id);
+            if let Some(message) = self.sent.get_mut(id) {
+                message.cover(id, &mut self.lanes[lane], &mut self.outbox);
+            }
             self.schedule(id);
             self.wake(Topic::Sent(id));
         }
@@ -157,7 +162,11 @@ impl<S: Clone + Send + 'static> Machine<S> {
             }
             let Some((id, payload)) = self.lanes[lane].waiting.pop_front() else { break };
             self.ending.unannounced -= 1;
-            self.announce(id, &payload);
+            if let Some(message) = self.sent.get_mut(id) {
+                let (lane, window) = (&mut self.lanes[lane], self.theirs.window);
+                message.announce(id, &payload, lane, window, &mut self.outbox);
+            }
+            self.schedule(id);
             self.wake(Topic::Sent(id));
         }
     }
@@ -251,29 +260,29 @@ impl<S: Clone + Send + 'static> Machine<S> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn settle_send(&mut self, id: u64) {
         // An answer about a message that the peer cannot know of counts for nothing.
-        let is_announced = self.sent.get_mut(id).is_some_and(|message| message.is_announced);
-        let Some(mut message) = is_announced.then(|| self.sent.remove(id)).flatten() else {
+        let Some(message) = self.sent.get_mut(id).filter(|message| message.is_announced) else {
             return;
         };
         match reclaim(&mut message.fate) {
             None => message.advance(Stage::Settled),
             spare => self.spare_fate = spare,
         }
-        if let Some(serving) = message.serving {
+        if let Some(serving) = message.serving.take() {
             self.outbox.ready.remove(&(serving.turn, id));
             self.ending.sources -= 1;
             self.trash.push(serving);
         }
-        let usage = &mut self.lanes[message.lane].sending;
-        usage.descriptors -= message.cost;
-        usage.bodies -= message.covered;
+        let (lane_id, lane) = (message.lane, &mut self.lanes[message.lane]);
+        lane.sending.descriptors -= message.cost;
+        lane.sending.bodies -= message.covered;
+        let has_waiting = !lane.uncovered.is_empty() || !lane.waiting.is_empty();
+        self.sent.remove(id);
         self.wake(Topic::Sent(id));
-        let lane = &self.lanes[message.lane];
-        if !lane.uncovered.is_empty() || !lane.waiting.is_empty() {
-            self.admit_waiting(message.lane);
+        if has_waiting {
+            self.admit_waiting(lane_id);
         }
     }
 }

@@ -14,6 +14,9 @@ pub(super) const MAX_DONE: u32 = 4096;
 /// Acknowledgements that nobody is known to wait for are sent once this many have gathered.
 const LAZY_DONE: u32 = 256;
 
+/// Copying this much takes about as long as releasing the pipe's lock and taking it again.
+const SHORT_FRAMES: usize = 2 << 10;
+
 /// Bodies take turns between lanes, and within a lane between sizes that differ about sixteenfold,
 /// so that a small one passes a large one. Those of one lane and size go in order, since finishing
 /// them one by one keeps the receiver's memory warm.
@@ -116,6 +119,18 @@ impl<S: Clone + Send + 'static> Machine<S> {
     pub fn switch_link(&mut self) {
         self.outbox.push(Header::new(Kind::Switch, 0), &[]);
         self.outbox.before_switch = Some(std::mem::take(&mut self.outbox.frames));
+    }
+
+    /// The frames that wait, if they are few and need nothing but writing.
+    #[inline]
+    pub fn short_frames(&mut self) -> Option<&mut Vec<u8>> {
+        if !(1..=SHORT_FRAMES).contains(&self.outbox.frames.len())
+            || self.outbox.before_switch.is_some()
+            || !self.outbox.ready.is_empty()
+        {
+            return None;
+        }
+        Some(&mut self.outbox.frames)
     }
 
     /// Fills `batch`, which the writer has emptied.

@@ -123,8 +123,9 @@ impl<S: Clone + Send + 'static> Machine<S> {
 
     /// Adds the next piece of a body. Says false if that round is over.
     pub fn push_piece(&mut self, id: u64, round: u16, piece: Outgoing) -> bool {
-        let is_announced = self.sent.get_mut(id).is_some_and(|message| message.is_announced);
-        let serving = self.sent.get_mut(id).and_then(|message| message.serving.as_deref_mut());
+        let message = self.sent.get_mut(id);
+        let is_announced = message.as_ref().is_some_and(|message| message.is_announced);
+        let serving = message.and_then(|message| message.serving.as_deref_mut());
         let Some(Serving { round, .. }) = serving.filter(|serving| serving.round.number == round)
         else {
             self.discard(piece);

@@ -48,8 +48,7 @@ impl End {
         if is_cut || !self.writer.is_busy() && !self.machine.has_output() {
             return false;
         }
-        self.writer.refill(&mut self.machine);
-        let outcome = self.writer.push(|vectors| {
+        let mut write = |vectors: &[io::IoSlice<'_>]| {
             let before = link.bytes.len();
             let mut room = most.min(LINK_CAPACITY.saturating_sub(before));
             for vector in vectors {
@@ -60,7 +59,13 @@ impl End {
             Some(link.bytes.len() - before)
                 .filter(|&count| count > 0)
                 .ok_or(io::ErrorKind::WouldBlock.into())
-        });
+        };
+        // Some links take short frames straight from the machine.
+        if most.is_multiple_of(2) && self.writer.write_through(&mut self.machine, &mut write) {
+            return true;
+        }
+        self.writer.refill(&mut self.machine);
+        let outcome = self.writer.push(write);
         self.writer.settle(&mut self.machine);
         outcome.is_ok()
     }
@@ -93,7 +98,7 @@ impl End {
         match outcome {
             Ok(()) => drop(
                 self.reader
-                    .decode(&mut self.machine, lane.map(|lane| self.lanes[lane]))
+                    .decode(&mut self.machine, lane.map(|lane| Topic::Lane(self.lanes[lane])))
                     .map_err(|error| self.machine.on_violation(error)),
             ),
             Err(error)

@@ -36,10 +36,16 @@ pub fn encode(out: &mut Vec<u8>, value: impl Serialize) {
 /// Appends an integer as `encode` does. Descriptors use this, since nearly all of theirs take one byte.
 #[inline(always)]
 pub fn encode_integer(out: &mut Vec<u8>, value: usize) {
-    match value {
-        ..FIRST_WIDE_TAG => out.push(value as u8),
-        _ => encode_wide_integer(out, value),
+    match as_one_byte(value) {
+        Some(byte) => out.push(byte),
+        None => encode_wide_integer(out, value),
     }
+}
+
+/// An integer's encoding, if that takes one byte.
+#[inline(always)]
+pub fn as_one_byte(value: usize) -> Option<u8> {
+    (value < FIRST_WIDE_TAG).then_some(value as u8)
 }
 
 #[inline(never)]

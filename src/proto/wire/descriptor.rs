@@ -1,9 +1,6 @@
 //! Decodes the payload of a `Message` frame.
 
-use std::{
-    iter,
-    sync::{Arc, LazyLock, OnceLock},
-};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use bytes::Bytes;
 use compact_str::CompactString;
@@ -24,6 +21,9 @@ const BOOKKEEPING: usize = 256;
 
 /// The bytes that describe a scalar with no name.
 const SHORTEST_DESCRIPTION: usize = 7;
+
+/// A descriptor is used again for the next message, and keeps room for this many.
+const MOST_KEPT_SPECS: usize = 4;
 
 /// Where a tensor's bytes are.
 pub(super) mod carriage {
@@ -70,7 +70,8 @@ pub struct Descriptor {
     /// Whether some tensors are such stand-ins. If not, `message` is what the user gets, and the
     /// specs are made only on demand.
     pub has_gaps: bool,
-    specs: OnceLock<Vec<TensorSpec>>,
+    specs: Vec<TensorSpec>,
+    specs_on_demand: OnceLock<Vec<TensorSpec>>,
     pub inline_len: usize,
     pub body: Option<Arc<Body>>,
     pub cost: usize,
@@ -84,7 +85,10 @@ impl Descriptor {
     }
 
     pub fn specs(&self) -> &[TensorSpec] {
-        self.specs.get_or_init(|| specs_of(&self.message).collect())
+        match self.has_gaps {
+            true => &self.specs,
+            false => self.specs_on_demand.get_or_init(|| specs_of(&self.message).collect()),
+        }
     }
 
     /// For each position, the values if they came inline and are not empty.
@@ -94,16 +98,33 @@ impl Descriptor {
             .map(|(_, tensor)| Some(tensor).filter(|tensor| tensor.byte_len() > 0))
     }
 
-    pub fn take_specs(&mut self) -> Vec<TensorSpec> {
-        self.specs.take().unwrap_or_else(|| specs_of(&self.message).collect())
+    /// Once the values are in their places, ties tensors, and has `empty` make those with no bytes.
+    #[inline]
+    pub fn complete(&mut self, empty: impl Fn(&TensorSpec) -> Result<Tensor>) -> Result<()> {
+        if !self.has_gaps {
+            self.specs.extend(specs_of(&self.message));
+        }
+        let tensors = &mut self.message.contents_mut().tensors;
+        for (position, spec) in self.specs.iter().enumerate() {
+            tensors[position].1 = match spec.tied_to() {
+                Some(earlier) => tensors[earlier].1.clone(),
+                None if spec.byte_len > 0 => continue,
+                None => empty(spec)?,
+            };
+        }
+        Ok(())
     }
 
     /// Takes the message, and leaves the descriptor empty.
     #[inline]
     pub fn take_whole(&mut self) -> Message {
         self.envelope.clear();
-        if self.specs.get().is_some() {
-            self.specs.take();
+        if self.specs_on_demand.get().is_some() {
+            self.specs_on_demand.take();
+        }
+        if !self.specs.is_empty() {
+            self.specs.clear();
+            self.specs.shrink_to(MOST_KEPT_SPECS);
         }
         (self.inline_len, self.has_gaps, self.body) = (0, false, None);
         std::mem::take(&mut self.message)
@@ -132,9 +153,9 @@ impl Descriptor {
         }
         contents.tensors.reserve_exact(count);
         self.cost = cost(payload.len(), count);
-        let (mut specs, mut parts) = (Vec::new(), SmallVec::new());
+        let mut parts = SmallVec::new();
         for _ in 0..count {
-            self.unpack_tensor(input, &mut specs, &mut parts)?;
+            self.unpack_tensor(input, &mut parts)?;
         }
         let total =
             parts.iter().fold(self.inline_len, |total, part| total.saturating_add(part.len));
@@ -151,9 +172,6 @@ impl Descriptor {
             };
             self.body = Some(Arc::new(Body::new(parts, identify).map_err(as_violation)?));
         }
-        if self.has_gaps {
-            self.specs = specs.into();
-        }
         Ok(u32::from_le_bytes(*lane))
     }
 
@@ -161,7 +179,6 @@ impl Descriptor {
     fn unpack_tensor(
         &mut self,
         input: &mut Decoder<'_>,
-        specs: &mut Vec<TensorSpec>,
         parts: &mut SmallVec<[Part; 1]>,
     ) -> Result<()> {
         let (name_len, code, bits) = (input.integer()?, input.byte()?, input.byte()?);
@@ -169,7 +186,7 @@ impl Descriptor {
         let dtype = DType::from_dlpack(code, bits, lanes).map_err(violation)?;
         let device = match input.byte()? {
             device_code::CPU => Device::Cpu,
-            device_code::CUDA => Device::Cuda(input.value()?),
+            device_code::CUDA => Device::Cuda(input.integer()?.try_into().map_err(violation)?),
             _ => return Err(violation("an unknown kind of device")),
         };
         let carriage = input.byte()?;
@@ -197,14 +214,12 @@ impl Descriptor {
         if self.has_gaps || !is_inline {
             let (name, shape) = (CompactString::new(name), SmallVec::from_slice(shape));
             let spec = TensorSpec { name, dtype, shape, device, byte_len, tied_to };
-            self.add_spec(spec, carriage, specs, parts)?;
+            self.add_spec(spec, carriage, parts)?;
         }
         let tensors = &mut self.message.contents_mut().tensors;
         if is_inline {
             self.inline_len += byte_len;
-            let tensor = TensorMut::copy_from_bytes(input.bytes(byte_len)?, dtype, shape)?;
-            // Unlike `push`, this builds the entry in its place.
-            tensors.extend(iter::once_with(|| (name.into(), tensor.freeze())));
+            push_copy(tensors, name, input.bytes(byte_len)?, dtype, shape)?;
         } else {
             tensors.push((name.into(), ABSENT.clone()));
         }
@@ -216,11 +231,11 @@ impl Descriptor {
         &mut self,
         spec: TensorSpec,
         carriage: u8,
-        specs: &mut Vec<TensorSpec>,
         parts: &mut SmallVec<[Part; 1]>,
     ) -> Result<()> {
+        let specs = &mut self.specs;
         if !std::mem::replace(&mut self.has_gaps, true) {
-            *specs = Vec::with_capacity(self.message.contents().tensors.capacity());
+            specs.reserve_exact(self.message.contents().tensors.capacity());
             specs.extend(specs_of(&self.message));
         }
         let TensorSpec { dtype, ref shape, device, byte_len: len, tied_to, .. } = spec;
@@ -238,6 +253,21 @@ impl Descriptor {
         specs.push(spec);
         Ok(())
     }
+}
+
+/// Nothing can fail once the tensor exists, so it is built in its place, and never moved.
+#[inline(never)]
+fn push_copy(
+    tensors: &mut Vec<(CompactString, Tensor)>,
+    name: &str,
+    bytes: &[u8],
+    dtype: DType,
+    shape: &[usize],
+) -> Result<()> {
+    let name = CompactString::new(name);
+    assert!(tensors.len() < tensors.capacity(), "`unpack` has made room for every tensor");
+    tensors.push((name, TensorMut::copy_from_bytes(bytes, dtype, shape)?.freeze()));
+    Ok(())
 }
 
 fn specs_of(message: &Message) -> impl Iterator<Item = TensorSpec> {

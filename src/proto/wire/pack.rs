@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::{
     Body, Part,
     body::encode_place,
-    codec::{encode, encode_integer, encode_integers},
+    codec::{as_one_byte, encode_integer, encode_integers},
     descriptor::{INLINE_MESSAGE, carriage, cost, device_code, repeated_name},
 };
 use crate::{
@@ -136,17 +136,29 @@ fn append(out: &mut Vec<u8>, bytes: &[u8]) {
 #[inline(always)]
 fn describe(out: &mut Vec<u8>, name: &str, tensor: &Tensor, carriage: u8, tied_to: Option<u32>) {
     let (code, bits, lanes) = tensor.dtype().to_dlpack();
-    encode_integer(out, name.len());
-    out.extend_from_slice(&[code, bits]);
-    encode_integer(out, lanes.into());
-    match tensor.device() {
-        Device::Cuda(ordinal) => encode(out, (device_code::CUDA, ordinal, carriage)),
-        _ => out.extend_from_slice(&[device_code::CPU, carriage]),
+    let (shape, device) = (tensor.shape(), tensor.device());
+    let rank = shape.len() as u8;
+    if let (Some(name_len), 1, Device::Cpu, None) =
+        (as_one_byte(name.len()), lanes, device, tied_to)
+    {
+        out.extend_from_slice(&[name_len, code, bits, 1, device_code::CPU, carriage, rank]);
+    } else {
+        encode_integer(out, name.len());
+        out.extend_from_slice(&[code, bits]);
+        encode_integer(out, lanes.into());
+        match device {
+            Device::Cuda(ordinal) => {
+                out.push(device_code::CUDA);
+                encode_integer(out, ordinal as usize);
+            }
+            _ => out.push(device_code::CPU),
+        }
+        out.push(carriage);
+        tied_to.into_iter().for_each(|earlier| encode_integer(out, earlier as usize));
+        out.push(rank);
     }
-    tied_to.into_iter().for_each(|earlier| encode(out, earlier));
-    out.push(tensor.shape().len() as u8);
     append(out, name.as_bytes());
-    tensor.shape().iter().for_each(|&extent| encode_integer(out, extent));
+    shape.iter().for_each(|&extent| encode_integer(out, extent));
 }
 
 #[inline]

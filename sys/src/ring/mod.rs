@@ -145,10 +145,39 @@ impl<S: Storage> Writer<S> {
     /// Writes what fits, or fails with `WouldBlock`. Calls `wake` if the reader sleeps.
     #[inline]
     pub fn write(&self, buffers: &[IoSlice<'_>], wake: impl Fn()) -> io::Result<usize> {
+        let (capacity, start) = (self.storage.capacity(), self.written.load(Relaxed));
+        let room = capacity - occupancy(start, self.read.load(Relaxed), capacity)?;
+        let at = index(start, capacity);
+        match buffers {
+            [bytes] if (1..LONG.min(room).min(capacity - at)).contains(&bytes.len()) => {
+                self.storage.put(at, bytes, Way::Plain);
+                self.advance(start + bytes.len() as u64, room - bytes.len(), &wake);
+                Ok(bytes.len())
+            }
+            _ => self.write_in_steps(buffers, room, wake),
+        }
+    }
+
+    #[inline]
+    fn advance(&self, written: u64, room: usize, wake: &impl Fn()) {
+        self.written.store(written, Relaxed);
+        publish(&self.storage, Word::Written, written, Word::ReaderAsleep, wake);
+        if room > 2 * WRITE_AHEAD {
+            let ahead = index(written + WRITE_AHEAD as u64, self.storage.capacity());
+            self.storage.prefetch(ahead, true);
+        }
+    }
+
+    #[inline(never)]
+    fn write_in_steps(
+        &self,
+        buffers: &[IoSlice<'_>],
+        mut room: usize,
+        wake: impl Fn(),
+    ) -> io::Result<usize> {
         let (storage, capacity) = (&self.storage, self.storage.capacity());
         let start = self.written.load(Relaxed);
         let (mut written, mut published) = (start, start);
-        let mut room = capacity - occupancy(start, self.read.load(Relaxed), capacity)?;
         'full: for buffer in buffers {
             let mut bytes = &buffer[..];
             while !bytes.is_empty() {
@@ -169,8 +198,7 @@ impl<S: Storage> Writer<S> {
                 }
                 (bytes, room, written) = (later, room - now.len(), written + now.len() as u64);
                 if written - published >= STEP as u64 {
-                    self.written.store(written, Relaxed);
-                    publish(storage, Word::Written, written, Word::ReaderAsleep, &wake);
+                    self.advance(written, room, &wake);
                     published = written;
                 }
             }
@@ -179,11 +207,7 @@ impl<S: Storage> Writer<S> {
             return Err(io::ErrorKind::WouldBlock.into());
         }
         if written != published {
-            self.written.store(written, Relaxed);
-            publish(storage, Word::Written, written, Word::ReaderAsleep, &wake);
-        }
-        if room > 2 * WRITE_AHEAD {
-            storage.prefetch(index(written + WRITE_AHEAD as u64, capacity), true);
+            self.advance(written, room, &wake);
         }
         Ok((written - start) as usize)
     }

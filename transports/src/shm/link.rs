@@ -71,6 +71,10 @@ impl Link for RingLink {
         self.writer.finish(|| self.ring_bell());
     }
 
+    fn is_in_memory(&self) -> bool {
+        true
+    }
+
     fn trim(&self) {
         self.writer.trim();
     }
