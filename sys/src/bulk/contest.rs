@@ -108,7 +108,7 @@ mod tests {
     #[test]
     fn the_quickest_way_takes_over_whenever_that_changes() {
         let mut contest = Contest::new(PAST_CACHE);
-        for cheapest in [Way::Streaming, Way::Plain, Way::Interleaved, Way::Streaming] {
+        for cheapest in [Way::Streaming, Way::Plain, Way::Prefetching, Way::Streaming] {
             rounds_by(&mut contest, cheapest);
             assert!(rounds_by(&mut contest, cheapest) > 950, "{cheapest:?}");
         }

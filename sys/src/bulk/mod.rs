@@ -1,7 +1,7 @@
 //! Long copies, each by the way that has lately been quickest.
 //!
 //! No way is best everywhere. For bytes that are not in the cache, stores that bypass it win on an
-//! AMD EPYC, and lose to `memcpy` on a Skylake Xeon, where several prefetched streams win.
+//! AMD EPYC, and lose to `memcpy` on a Skylake Xeon, where prefetching wins.
 
 mod contest;
 mod ways;
@@ -18,10 +18,10 @@ pub const LARGE: usize = 8 << 20;
 pub const SHORTEST_RUN: usize = 4096;
 
 /// The ways for a destination that is about to be read.
-pub(crate) const INTO_CACHE: &[Way] = &[Way::Plain, Way::Interleaved];
+pub(crate) const INTO_CACHE: &[Way] = &[Way::Plain, Way::Prefetching];
 
 /// The ways for a destination that is [`LARGE`].
-pub(crate) const PAST_CACHE: &[Way] = &[Way::Streaming, Way::Interleaved, Way::Plain];
+pub(crate) const PAST_CACHE: &[Way] = &[Way::Streaming, Way::Prefetching, Way::Plain];
 
 /// Copies a piece of something [`LARGE`]. It panics if the lengths differ.
 pub fn copy(from: &[u8], to: &mut [u8]) {

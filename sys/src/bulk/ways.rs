@@ -3,8 +3,8 @@
 pub enum Way {
     /// `memcpy`, which cannot tell that its piece is part of a large copy.
     Plain,
-    /// Four prefetched streams, which keep more cache misses in flight than one.
-    Interleaved,
+    /// Prefetches both sides, which keeps more cache misses in flight.
+    Prefetching,
     /// Stores that bypass the cache, and so do not first read the lines that they overwrite.
     Streaming,
 }
@@ -19,7 +19,7 @@ impl Way {
         unsafe {
             match self {
                 #[cfg(target_arch = "x86_64")]
-                Self::Interleaved => x86::by_lines(from, to, len, x86::interleave),
+                Self::Prefetching => x86::by_lines(from, to, len, x86::prefetch),
                 #[cfg(target_arch = "x86_64")]
                 Self::Streaming => x86::by_lines(from, to, len, x86::stream),
                 _ => from.copy_to_nonoverlapping(to, len),
@@ -33,14 +33,19 @@ impl Way {
 mod x86 {
     use std::arch::{
         asm,
-        x86_64::{__m128i, _MM_HINT_T0, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm_stream_si128},
+        x86_64::{
+            __m128i, __m256i, _MM_HINT_T0, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm_stream_si128,
+        },
     };
 
     type Line = [__m128i; 4];
     const LINE: usize = size_of::<Line>();
-    const STREAMS: usize = 4;
+    const PAGE: usize = 4096;
+    const GROUP: usize = 8;
+    /// How many lines ahead of the copy the nearest cache is filled.
+    const NEAR: usize = 16;
 
-    /// Gives `copy` the destination's whole lines, in a multiple of `STREAMS`, and copies the rest.
+    /// Gives `copy` the destination's whole lines, in a multiple of `GROUP`, and copies the rest.
     ///
     /// # Safety
     ///
@@ -53,7 +58,7 @@ mod x86 {
         copy: unsafe fn(*const Line, *mut Line, usize),
     ) {
         let head = (to.addr().wrapping_neg() % LINE).min(len);
-        let lines = (len - head) / (STREAMS * LINE) * STREAMS;
+        let lines = (len - head) / (GROUP * LINE) * GROUP;
         let tail = head + lines * LINE;
         // SAFETY: the three parts lie side by side within `len`.
         unsafe {
@@ -66,17 +71,44 @@ mod x86 {
     /// # Safety
     ///
     /// Both must hold `lines`, and `to` must be aligned.
-    pub unsafe fn interleave(from: *const Line, to: *mut Line, lines: usize) {
-        let share = lines / STREAMS;
-        for step in 0..share {
-            for stream in 0..STREAMS {
-                let line = stream * share + step;
-                // SAFETY: `line` is below `lines`.
-                unsafe {
-                    _mm_prefetch(from.wrapping_add(line + 16).cast(), _MM_HINT_T1);
-                    let ahead = to.wrapping_add(line + 4);
+    pub unsafe fn prefetch(from: *const Line, to: *mut Line, lines: usize) {
+        #[target_feature(enable = "avx2")]
+        unsafe fn wide(from: *const Line, to: *mut Line, lines: usize) {
+            // SAFETY: the caller vouches for it.
+            unsafe { copy_behind_prefetches(from, to, lines) }
+        }
+        // SAFETY: the caller vouches for the memory, and the processor for its features.
+        unsafe {
+            match is_x86_feature_detected!("avx2") {
+                true => wide(from, to, lines),
+                false => copy_behind_prefetches(from, to, lines),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for `prefetch`.
+    #[inline(always)]
+    unsafe fn copy_behind_prefetches(from: *const Line, to: *mut Line, lines: usize) {
+        for first in (0..lines).step_by(GROUP) {
+            // SAFETY: `lines` is a multiple of `GROUP`, so `line` is below it.
+            unsafe {
+                for now in [from.add(first), to.add(first).cast_const()] {
+                    // The first lines of a later page, one by one. That has its address translated
+                    // in good time, and starts the processor's own prefetcher, which stops at each.
+                    let ahead =
+                        now.map_addr(|at| (at & !(PAGE - 1)) + 2 * PAGE + at % PAGE / GROUP);
+                    _mm_prefetch(ahead.cast(), _MM_HINT_T1);
+                }
+                for line in first..first + GROUP {
+                    _mm_prefetch(from.wrapping_add(line + NEAR).cast(), _MM_HINT_T0);
+                    let ahead = to.wrapping_add(line + NEAR);
                     asm!("prefetchw [{}]", in(reg) ahead, options(nostack, readonly, preserves_flags));
-                    to.add(line).write(from.add(line).read_unaligned());
+                    let (from, to) =
+                        (from.add(line).cast::<__m256i>(), to.add(line).cast::<__m256i>());
+                    to.write(from.read_unaligned());
+                    to.add(1).write(from.add(1).read_unaligned());
                 }
             }
         }
@@ -84,7 +116,7 @@ mod x86 {
 
     /// # Safety
     ///
-    /// As for `interleave`.
+    /// As for `prefetch`.
     pub unsafe fn stream(from: *const Line, to: *mut Line, lines: usize) {
         // SAFETY: `line` is below `lines`. The fence orders the stores before anything else can
         // touch them.
@@ -109,9 +141,9 @@ mod tests {
     #[test]
     fn every_way_copies_exactly_its_bytes_at_any_alignment() {
         let from = Vec::from_iter((0..5000).map(|index| (index % 251 + 1) as u8));
-        for way in [Way::Plain, Way::Interleaved, Way::Streaming] {
+        for way in [Way::Plain, Way::Prefetching, Way::Streaming] {
             for offset in 0..70 {
-                for len in [0, 1, 63, 255, 256, 320, 4097, 4900] {
+                for len in [0, 1, 63, 511, 512, 576, 4097, 4900] {
                     let (mut to, from) = (vec![0; 5000], &from[offset % 7..][..len]);
                     // SAFETY: both slices hold `len` bytes.
                     unsafe { way.copy(from.as_ptr(), to[offset..][..len].as_mut_ptr(), len) };
