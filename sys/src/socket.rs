@@ -1,12 +1,14 @@
-//! Calls on connected stream sockets. None blocks or raises SIGPIPE.
+//! Calls on connected stream sockets. None raises SIGPIPE, and only `wait` blocks.
 
 use std::{
     io::{self, IoSlice, IoSliceMut},
     net::{SocketAddr, TcpListener, TcpStream},
     os::fd::{AsFd, AsRawFd, OwnedFd},
+    time::Duration,
 };
 
 use rustix::{
+    event::{PollFd, PollFlags, poll},
     io::Errno,
     net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt},
 };
@@ -33,6 +35,14 @@ pub fn write(socket: impl AsFd, buffers: &[IoSlice<'_>]) -> io::Result<usize> {
         [only] => net::send(socket, only, SEND_NOW)?,
         _ => net::sendmsg(socket, buffers, &mut Default::default(), SEND_NOW)?,
     })
+}
+
+/// Sleeps until the socket is ready or has failed, and says whether that came within `timeout`.
+pub fn wait(socket: impl AsFd, read: bool, write: bool, timeout: Duration) -> bool {
+    let mut events = PollFlags::empty();
+    events.set(PollFlags::IN, read);
+    events.set(PollFlags::OUT, write);
+    poll(&mut [PollFd::new(&socket, events)], timeout.try_into().ok().as_ref()) == Ok(1)
 }
 
 /// Ends our direction.

@@ -6,6 +6,7 @@ use std::{
     net::SocketAddr,
     os::fd::{AsFd, OwnedFd},
     task::{Context, Poll},
+    time::Duration,
 };
 
 use tensorduct_core::backend::{Interest, Link, Runtime, Watch};
@@ -63,6 +64,10 @@ impl<T: AsFd + Send + Sync + 'static> Link for StreamLink<T> {
     fn poll_ready(&self, cx: &mut Context<'_>, interest: Interest) -> Poll<()> {
         self.socket.watch.wake_when(interest, cx.waker());
         Poll::Pending
+    }
+
+    fn wait(&self, interest: Interest, timeout: Duration) -> bool {
+        socket::wait(&self.socket.fd, interest.read, interest.write, timeout)
     }
 
     fn finish(&self) {

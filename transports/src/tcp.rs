@@ -21,8 +21,8 @@ use crate::{
 const UNSENT_BYTES: u32 = 512 << 10;
 
 /// On one host there is no wire to keep full, and the tens of megabytes that the kernel would queue
-/// only delay urgent frames and fall out of the cache. This much drains in under a millisecond.
-const QUEUED_ON_ONE_HOST: u32 = 2 << 20;
+/// only delay urgent frames and fall out of the cache. Less than this costs too many wake-ups.
+const QUEUED_ON_ONE_HOST: u32 = 512 << 10;
 
 /// The TCP transport.
 #[derive(Debug, Default)]

@@ -4,6 +4,7 @@
 //! stripe that the note names, followed by a byte that says whether the loan lasted. A stripe
 //! carries one direction, and is opened when it is first asked for.
 
+mod mover;
 mod protocol;
 mod receiver;
 mod sender;
@@ -25,7 +26,7 @@ const MOST_STRIPES: usize = 8;
 /// A smaller message gains less than the round trip that asks for it costs.
 const SMALLEST_BODY: usize = 4 << 20;
 /// Where two stripes' four threads must share fewer cores, it takes more to make up for their turns.
-const SMALLEST_BODY_IF_CROWDED: usize = 32 << 20;
+const SMALLEST_BODY_ON_FEW_CORES: usize = 32 << 20;
 /// Shorter rows are cheaper to pack than to hand to the kernel one by one.
 const SHORTEST_ROW: usize = 1024;
 const STAGING_CHUNK: usize = 4 << 20;
@@ -75,7 +76,7 @@ impl Channel for Stripes {
             let useful = if is_one_machine { cores / 2 } else { cores };
             let count = useful.clamp(2, MOST_STRIPES);
             let (sender, receiver) = (Sender::start(peer.clone()), Receiver::new(peer, count));
-            let smallest = if useful < count { SMALLEST_BODY_IF_CROWDED } else { SMALLEST_BODY };
+            let smallest = if useful < count { SMALLEST_BODY_ON_FEW_CORES } else { SMALLEST_BODY };
             let pays_from = (cores >= 2).then_some(smallest);
             Ok(Arc::new(StripesPath { sender, receiver, count, pays_from }) as _)
         })

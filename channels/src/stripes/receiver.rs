@@ -3,7 +3,6 @@
 use std::{
     io::IoSliceMut,
     sync::{Arc, OnceLock},
-    time::Duration,
 };
 
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -17,8 +16,9 @@ use tokio::{
     task::JoinSet,
 };
 
-use super::protocol::{
-    self, INTACT, LARGEST_SLICE, MOST_REQUESTS, MOST_VECTORS, REVOKED, Request, pause, progress,
+use super::{
+    mover::{self, Step, Transfer, progress},
+    protocol::{self, INTACT, LARGEST_SLICE, MOST_REQUESTS, MOST_VECTORS, REVOKED, Request},
 };
 use crate::wire::malformed;
 
@@ -26,8 +26,6 @@ use crate::wire::malformed;
 const SMALLEST_SLICE: usize = 256 << 10;
 /// How many slices a fetch asks each stripe for in advance, to cover the round trip.
 const DEPTH: usize = 4;
-/// The pipe's heartbeats do not cover its stripes, which a firewall may forget on their own.
-const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) struct Receiver {
     peer: Arc<dyn Peer>,
@@ -45,19 +43,19 @@ struct Stripes {
 }
 
 struct Queue {
-    slices: mpsc::UnboundedSender<Slice>,
+    slices: mpsc::Sender<Slice>,
     /// Each unfinished slice holds a reference, so the count is the stripe's load.
     load: Arc<()>,
 }
 
 /// A slice that has been asked for.
 struct Slice {
-    len: usize,
+    /// The bytes that have yet to come.
+    left: usize,
     /// The fetch empties this when it is dropped. The bytes are then read and thrown away.
     destination: Arc<Mutex<Option<RegionsMut>>>,
-    done: oneshot::Sender<Result<()>>,
-    request: OwnedSemaphorePermit,
-    load: Arc<()>,
+    done: Option<oneshot::Sender<Result<()>>>,
+    _places: (OwnedSemaphorePermit, Arc<()>),
 }
 
 struct Withdraw(Arc<Mutex<Option<RegionsMut>>>);
@@ -93,9 +91,9 @@ impl Receiver {
             let mut stripes = self.stripes.lock();
             let stripe = self.least_loaded(&mut stripes)?;
             let Queue { slices, load } = &stripes.queues[stripe];
-            let destination = withdraw.0.clone();
-            let slice = Slice { len, destination, done, request, load: load.clone() };
-            slices.send(slice).map_err(|_| self.failure())?;
+            let (destination, _places) = (withdraw.0.clone(), (request, load.clone()));
+            let slice = Slice { left: len, destination, done: Some(done), _places };
+            slices.try_send(slice).map_err(|_| self.failure())?;
             self.peer.send(&Request { stripe, loan, offset, len }.encode());
         }
         finished.await.map_err(|_| self.failure())?
@@ -113,12 +111,11 @@ impl Receiver {
         {
             return Ok(stripe);
         }
-        let (slices, mut queued) = mpsc::unbounded_channel();
+        let (slices, queued) = mpsc::channel(MOST_REQUESTS);
         let (peer, failure) = (self.peer.clone(), self.failure.clone());
         let reader = async move {
-            if let Err(error) = read_stripe(peer, next, &mut queued).await {
-                failure.get_or_init(|| error);
-            }
+            let link = protocol::connect(&*peer, next, peer.is_dialler()).await;
+            mover::run(link, queued, peer.runtime(), |error| drop(failure.set(error))).await;
         };
         stripes.readers.spawn_on(reader, self.peer.runtime().tokio());
         stripes.queues.push(Queue { slices, load: Arc::default() });
@@ -130,54 +127,30 @@ impl Receiver {
     }
 }
 
-async fn read_stripe(
-    peer: Arc<dyn Peer>,
-    stripe: usize,
-    queued: &mut mpsc::UnboundedReceiver<Slice>,
-) -> Result<()> {
-    let to_dialler = peer.is_dialler();
-    let link = protocol::connect(peer, stripe, to_dialler).await?;
-    while let Some(slice) = queued.recv().await {
-        let outcome = match read_slice(&*link, &slice).await {
-            Ok(INTACT) => Ok(()),
-            Ok(REVOKED) => Err(ErrorKind::Cancelled.because("the sender took its memory back")),
-            broken => {
-                let error = broken.err().unwrap_or_else(|| malformed("a slice of unknown state"));
-                let _ = slice.done.send(Err(unavailable(&error)));
-                return Err(error);
-            }
+impl Transfer for Slice {
+    const INTEREST: Interest = Interest::READ;
+
+    fn step(&mut self, link: &dyn Link) -> Result<Step> {
+        let mut state = [0];
+        let Some(count) = read_once(link, self, &mut state)? else { return Ok(Step::Blocked) };
+        if let Some(left) = self.left.checked_sub(count) {
+            self.left = left;
+            return Ok(Step::Moved);
+        }
+        let outcome = match state {
+            [INTACT] => Ok(()),
+            [REVOKED] => Err(ErrorKind::Cancelled.because("the sender took its memory back")),
+            _ => return Err(malformed("a slice of unknown state")),
         };
         // The fetch may have been dropped.
-        let _ = slice.done.send(outcome);
-        drop((slice.request, slice.load));
-        tokio::task::yield_now().await;
+        let _ = self.done.take().map(|done| done.send(outcome));
+        Ok(Step::Finished)
     }
-    Ok(())
 }
 
-/// Reads a slice, and returns the byte that follows it.
-async fn read_slice(link: &dyn Link, slice: &Slice) -> Result<u8> {
-    let (mut left, mut state, mut blocked_since) = (slice.len + 1, [0], None);
-    while left > 0 {
-        match read_once(link, slice, left - 1, &mut state)? {
-            Some(count) => (left, blocked_since) = (left - count, None),
-            None => {
-                tokio::time::timeout(STALL_TIMEOUT, pause(link, Interest::READ, &mut blocked_since))
-                    .await
-                    .map_err(|_| ErrorKind::Timeout.because("the connection fell silent"))?
-            }
-        }
-    }
-    Ok(state[0])
-}
-
-fn read_once(
-    link: &dyn Link,
-    slice: &Slice,
-    left: usize,
-    state: &mut [u8; 1],
-) -> Result<Option<usize>> {
-    let mut destination = slice.destination.lock();
+/// Reads more of a slice, and then the byte that follows it.
+fn read_once(link: &dyn Link, slice: &Slice, state: &mut [u8; 1]) -> Result<Option<usize>> {
+    let (left, mut destination) = (slice.left, slice.destination.lock());
     let Some(regions) = destination.as_mut() else {
         let mut scratch = vec![0; left.min(SMALLEST_SLICE)];
         let buffer = if left == 0 { &mut state[..] } else { &mut scratch };

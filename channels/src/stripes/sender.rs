@@ -1,18 +1,20 @@
 //! Answers the peer's requests for slices of our loans.
 
-use std::{io::IoSlice, sync::Arc};
+use std::{io::IoSlice, ops::Range, sync::Arc};
 
 use foldhash::HashMap;
+use futures_util::TryFutureExt;
 use parking_lot::Mutex;
 use tensorduct_core::{
-    Result,
+    Error, Result,
     backend::{Interest, Link, Loan, Peer, Regions},
 };
 use tokio::{sync::mpsc, task::JoinSet};
 
 use super::{
     MOST_STRIPES,
-    protocol::{self, INTACT, MOST_REQUESTS, MOST_VECTORS, REVOKED, Request, pause, progress},
+    mover::{self, Step, Transfer, progress},
+    protocol::{self, INTACT, MOST_REQUESTS, MOST_VECTORS, REVOKED, Request},
 };
 use crate::wire::malformed;
 
@@ -43,7 +45,7 @@ impl Sender {
     pub(super) fn start(peer: Arc<dyn Peer>) -> Self {
         let (loans, mut dispatcher) = (Arc::<Mutex<Loans>>::default(), JoinSet::new());
         let tokio = peer.runtime().tokio().clone();
-        dispatcher.spawn_on(report(dispatch(peer, loans.clone())), &tokio);
+        dispatcher.spawn_on(dispatch(peer, loans.clone()).unwrap_or_else(report), &tokio);
         Self { loans, _dispatcher: dispatcher }
     }
 
@@ -57,64 +59,67 @@ impl Sender {
 }
 
 /// The receiver notices that its connections are gone, and asks for another channel.
-async fn report(task: impl Future<Output = Result<()>>) {
-    if let Err(error) = task.await {
-        tracing::debug!(%error, "stopped serving stripes");
-    }
+fn report(error: Error) {
+    tracing::debug!(%error, "stopped serving stripes");
 }
 
 async fn dispatch(peer: Arc<dyn Peer>, loans: Arc<Mutex<Loans>>) -> Result<()> {
     let mut queues = [const { None }; MOST_STRIPES];
     let mut stripes = JoinSet::new();
     while let Ok(note) = peer.recv().await {
-        let request = Request::decode(note)?;
-        let queue = queues[request.stripe].get_or_insert_with(|| {
-            let (queue, requests) = mpsc::channel(MOST_REQUESTS);
-            stripes.spawn(report(serve(peer.clone(), request.stripe, requests, loans.clone())));
+        let Request { stripe, loan, offset, len } = Request::decode(note)?;
+        let queue = queues[stripe].get_or_insert_with(|| {
+            let (peer, (queue, answers)) = (peer.clone(), mpsc::channel(MOST_REQUESTS));
+            stripes.spawn(async move {
+                let link = protocol::connect(&*peer, stripe, !peer.is_dialler()).await;
+                mover::run(link, answers, peer.runtime(), report).await;
+            });
             queue
         });
-        if let Err(mpsc::error::TrySendError::Full(_)) = queue.try_send(request) {
+        let answer = Answer { loans: loans.clone(), loan, rest: offset..offset + len };
+        if let Err(mpsc::error::TrySendError::Full(_)) = queue.try_send(answer) {
             return Err(malformed("too many requests for slices"));
         }
     }
     Ok(())
 }
 
-async fn serve(
-    peer: Arc<dyn Peer>,
-    stripe: usize,
-    mut requests: mpsc::Receiver<Request>,
+/// A slice of a loan, and then the byte that says whether the loan lasted.
+struct Answer {
     loans: Arc<Mutex<Loans>>,
-) -> Result<()> {
-    let to_dialler = !peer.is_dialler();
-    let link = protocol::connect(peer, stripe, to_dialler).await?;
-    while let Some(request) = requests.recv().await {
-        answer(&*link, &request, &loans).await?;
-        tokio::task::yield_now().await;
-    }
-    Ok(())
+    loan: u64,
+    rest: Range<usize>,
 }
 
-async fn answer(link: &dyn Link, request: &Request, loans: &Mutex<Loans>) -> Result<()> {
-    let lent = || loans.lock().by_id.get(&request.loan).cloned();
-    let (mut offset, end) = (request.offset, request.offset + request.len);
-    let mut blocked_since = None;
-    // The loan is looked up for each write, so that a stalled peer holds none of its memory.
-    while let Some(regions) = lent().filter(|regions| offset < end && end <= regions.len()) {
-        let written = write_from(link, &regions, offset, end - offset)?;
-        drop(regions);
-        match written {
-            Some(count) => (offset, blocked_since) = (offset + count, None),
-            None => pause(link, Interest::WRITE, &mut blocked_since).await,
-        }
+impl Transfer for Answer {
+    const INTEREST: Interest = Interest::WRITE;
+
+    fn step(&mut self, link: &dyn Link) -> Result<Step> {
+        static PADDING: [u8; 4096] = [0; 4096];
+        // The loan is looked up for each write, so that a stalled peer holds none of its memory.
+        let lent = self.loans.lock().by_id.get(&self.loan).cloned();
+        let (lent, left) = (lent.filter(|lent| self.rest.end <= lent.len()), self.rest.len());
+        let write = |bytes| progress(link.write(&[IoSlice::new(bytes)]));
+        let written = match lent {
+            // The kernel has its own copy of what was written, so a later revocation does no harm.
+            Some(_) if left == 0 => write(&[INTACT]),
+            None if left == 0 => write(&[REVOKED]),
+            Some(regions) => write_from(link, &regions, self.rest.start, left),
+            None => {
+                // A peer may ask for a loan before it is made. Ids start at 1.
+                self.loan = 0;
+                write(&PADDING[..left.min(PADDING.len())])
+            }
+        };
+        Ok(match written? {
+            None => Step::Blocked,
+            Some(_) if left == 0 => Step::Finished,
+            Some(count) => {
+                self.rest.start += count;
+                Step::Moved
+            }
+        })
     }
-    // The kernel has its own copy of what was written, so a later revocation does no harm.
-    if offset == end && lent().is_some() {
-        return Ok(link.write_all(&[INTACT]).await?);
-    }
-    let mut padding = vec![0; end - offset];
-    padding.push(REVOKED);
-    Ok(link.write_all(&padding).await?)
 }
 
 fn write_from(

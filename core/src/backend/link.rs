@@ -4,6 +4,7 @@ use std::{
     io::{self, IoSlice, IoSliceMut},
     net::SocketAddr,
     task::{Context, Poll},
+    time::Duration,
 };
 
 /// What to wait for on a [`Link`] or a descriptor.
@@ -22,7 +23,7 @@ impl Interest {
     pub const WRITE: Self = Self { read: false, write: true };
 }
 
-/// An ordered, reliable stream of bytes in each direction. No method blocks.
+/// An ordered, reliable stream of bytes in each direction. Only `wait` may block.
 ///
 /// One thread at a time reads and one writes, and any may call the other methods meanwhile. A
 /// waiting caller calls `read` in a loop, so it should be cheap when there is nothing to read.
@@ -38,6 +39,13 @@ pub trait Link: Send + Sync + 'static {
     /// Returns `Ready` if the wanted operation is worth trying now. Otherwise wakes `cx` once, when
     /// it becomes so or the link fails. Only the latest call counts, and a needless wake is fine.
     fn poll_ready(&self, cx: &mut Context<'_>, interest: Interest) -> Poll<()>;
+
+    /// Puts the thread to sleep until the wanted operation is worth trying, and says whether that
+    /// came within `timeout`. A link may instead say false at once, and is then polled.
+    fn wait(&self, interest: Interest, timeout: Duration) -> bool {
+        let _ = (interest, timeout);
+        false
+    }
 
     /// Ends our direction, after the bytes already written.
     fn finish(&self);

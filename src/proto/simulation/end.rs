@@ -6,7 +6,7 @@ use super::{Direction, LANES, LIMITS, receiver::Read, sender::Job};
 use crate::{
     DType, ErrorKind, Result, TensorMut,
     backend::Regions,
-    proto::{Event, LaneId, Machine, Reader, Supplier, Writer},
+    proto::{Event, LaneId, Machine, Reader, Supplier, Topic, Writer},
 };
 
 /// The bytes that a link holds.
