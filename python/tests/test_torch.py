@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import PATIENCE
+from support import PATIENCE, peer, succeeds
 
 import tensorduct as td
 
@@ -117,3 +117,19 @@ def test_a_pending_send_survives_its_parameter_being_rebound(pair, torch, device
     weight.data = torch.zeros_like(weight)
     _reuses_freed_memory = torch.zeros_like(weight)
     assert torch.equal(pair[1].recv(PATIENCE)[0].cpu(), torch.arange(1 << 21).float())
+
+
+def test_a_torch_from_before_dlpacks_c_table_works_too(torch):
+    code = """
+        import torch
+        if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+            del torch.Tensor.__dlpack_c_exchange_api__
+        buffer = torch.zeros(3, 2, dtype=torch.int64)
+        pipe.recv(into=buffer.T)
+        pipe.send(buffer)
+    """
+    with peer(code) as (pipe, process):
+        sent = torch.arange(6).reshape(2, 3)
+        pipe.send(sent)
+        assert torch.equal(pipe.recv(PATIENCE)[0], sent.T)
+        succeeds(process)
