@@ -42,6 +42,7 @@ pub struct Source {
 }
 
 impl Source {
+    #[inline]
     pub fn new(
         regions: Regions,
         places: &[Place],

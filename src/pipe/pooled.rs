@@ -54,6 +54,7 @@ pub(super) async fn read(
 }
 
 /// Receives a message whose values are in their places: ties tensors, and moves the empty ones.
+#[inline]
 pub(super) fn assemble(mut incoming: Incoming, target: Target) -> Result<Message> {
     let (connection, descriptor) = incoming.parts_mut();
     let completed = descriptor.complete(|spec| {
@@ -96,13 +97,15 @@ pub(super) async fn view_whole(incoming: &mut Incoming) -> Option<()> {
     let has_allocator = connection.context.settings.allocator.is_some();
     let body = incoming.descriptor().body.as_ref().filter(|_| !has_allocator)?;
     let routes = connection.routes().ok()?;
-    let offer = connection.until(Topic::Body(id), |machine| match machine.sole_offer(id) {
-        None if machine.is_about_to_begin(id) => None,
-        offer => Some(Ok(offer)),
+    let mut offer = None;
+    let has_begun = connection.until(Topic::Body(id), |machine| {
+        offer = machine.sole_offer(id);
+        (offer.is_some() || !machine.is_about_to_begin(id)).then_some(Ok(()))
     });
-    let (channel, ticket) = offer.await.ok()??;
+    has_begun.await.ok()?;
+    let &(channel, ref ticket) = offer.as_ref()?;
     let path = routes.get(channel)?.path.in_place()?;
-    let mut views = path.borrow(&ticket).ok().filter(|views| views.len() == body.parts.len())?;
+    let mut views = path.borrow(ticket).ok().filter(|views| views.len() == body.parts.len())?;
     for (view, part) in views.iter_mut().zip(&body.parts) {
         let spec = &incoming.specs()[part.position];
         if (view.dtype(), view.shape()) != (spec.dtype, spec.shape()) {
@@ -111,8 +114,9 @@ pub(super) async fn view_whole(incoming: &mut Incoming) -> Option<()> {
     }
     connection.ledger.count_received(channel, body.len);
     let Descriptor { message, body, .. } = incoming.parts_mut().1;
-    for (part, view) in body.as_ref()?.parts.iter().zip(views) {
-        message.contents_mut().tensors[part.position].1 = view;
+    let tensors = &mut message.contents_mut().tensors;
+    for (part, view) in body.as_ref()?.parts.iter().zip(&mut views) {
+        std::mem::swap(&mut tensors[part.position].1, view);
     }
     Some(())
 }

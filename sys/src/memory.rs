@@ -194,6 +194,26 @@ impl AsFd for SharedFile {
     }
 }
 
+/// Hints that the cache line at `address` will soon be read, or written.
+#[inline]
+pub fn prefetch(address: usize, for_writing: bool) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch touches no memory, and cannot fault.
+    unsafe {
+        use std::arch::asm;
+        match for_writing {
+            true => {
+                asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+            }
+            false => {
+                asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+            }
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (address, for_writing);
+}
+
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;

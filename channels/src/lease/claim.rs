@@ -4,6 +4,7 @@ use std::sync::{
 };
 
 use tensorduct_core::{Error, ErrorKind, Result};
+use tensorduct_sys::memory::prefetch;
 
 use super::{GRANTED, Ledger, VIEWS, table::Slot, update};
 
@@ -40,6 +41,11 @@ impl Claim {
         fence(Ordering::Acquire);
         let word = self.slot.word().load(Ordering::Acquire);
         if word & !VIEWS == self.stamp { Ok(()) } else { Err(revoked()) }
+    }
+
+    /// Starts to fetch the word from the sender's cache, for a `view` that is soon to follow.
+    pub(crate) fn expect_view(&self) {
+        prefetch(self.slot.word().as_ptr().addr(), true);
     }
 
     /// Asks the sender to leave the memory as it is while the view lives, even after revoking.

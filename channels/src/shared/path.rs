@@ -207,6 +207,7 @@ impl InPlace for SharedPath {
 
     fn borrow(&self, mut ticket: &[u8]) -> Result<Vec<Tensor>> {
         let claim = self.leases.claim_unchecked(&mut ticket)?;
+        claim.expect_view();
         let (is_alone, mut uncounted, mut shared) = (ticket.len() == Span::LEN, Some(claim), None);
         let views = self.view(ticket, |block| {
             match uncounted.take().map(Claim::view).transpose()? {

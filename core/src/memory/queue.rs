@@ -40,6 +40,11 @@ impl<First: ExactSizeIterator, Rest: ExactSizeIterator<Item = First::Item>> Exac
 }
 
 impl<T> Queue<T> {
+    #[inline]
+    pub fn of(first: Option<T>) -> Self {
+        Self { first, rest: None }
+    }
+
     pub fn push_back(&mut self, item: T) {
         match self.first {
             None => self.first = Some(item),

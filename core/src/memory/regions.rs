@@ -176,8 +176,9 @@ impl<Access> Default for Regions<Access> {
 }
 
 impl<Access> From<Region<Access>> for Regions<Access> {
+    #[inline]
     fn from(region: Region<Access>) -> Self {
-        Self::from_iter([region])
+        Self { len: region.len(), list: Queue::of((!region.is_empty()).then_some(region)) }
     }
 }
 

@@ -38,6 +38,7 @@ impl<'a> RawTensor<'a> {
         Self { stream, ..self }
     }
 
+    #[inline]
     pub(super) fn into_view(self, mut owner: Owner) -> Result<View> {
         if !self.device.is_cpu() && owner.block().is_none() {
             // Then a peer's mapping of the memory does not count as a reference to the tensor.

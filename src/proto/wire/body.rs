@@ -96,13 +96,22 @@ pub struct Part {
 }
 
 impl Body {
+    #[inline]
     pub(super) fn new(
-        mut parts: SmallVec<[Part; 1]>,
+        parts: SmallVec<[Part; 1]>,
         mut identify: impl FnMut(Device) -> Result<Place>,
     ) -> Result<Self> {
         if let [Part { device, len, .. }] = parts[..] {
             return Ok(Self { len, parts, places: SmallVec::from_buf([identify(device)?]) });
         }
+        Self::of_several(parts, identify)
+    }
+
+    #[inline(never)]
+    fn of_several(
+        mut parts: SmallVec<[Part; 1]>,
+        mut identify: impl FnMut(Device) -> Result<Place>,
+    ) -> Result<Self> {
         parts.sort_unstable();
         let mut places = SmallVec::new();
         for same_device in parts.chunk_by(|a, b| a.device == b.device) {
@@ -115,8 +124,12 @@ impl Body {
     }
 
     /// The bytes of the message that this was laid out for.
+    #[inline]
     pub fn regions(&self, message: &Message) -> Regions {
-        self.parts.iter().map(|part| message[part.position].region()).collect()
+        match &self.parts[..] {
+            [only] => message[only.position].region().into(),
+            parts => parts.iter().map(|part| message[part.position].region()).collect(),
+        }
     }
 
     /// The index in `places` of the device that the byte at `offset` is on.

@@ -221,7 +221,7 @@ impl Descriptor {
             self.inline_len += byte_len;
             push_copy(tensors, name, input.bytes(byte_len)?, dtype, shape)?;
         } else {
-            tensors.push((name.into(), ABSENT.clone()));
+            tensors.extend(self.specs.last().map(|spec| (spec.name.clone(), ABSENT.clone())));
         }
         Ok(())
     }

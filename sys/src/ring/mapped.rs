@@ -1,7 +1,10 @@
 use std::{io, sync::atomic::AtomicU64};
 
 use super::{Storage, Word};
-use crate::{bulk::Way, memory::Mapping};
+use crate::{
+    bulk::Way,
+    memory::{Mapping, prefetch},
+};
 
 /// The control words' page, which comes before the data.
 const HEADER: usize = 4096;
@@ -58,22 +61,11 @@ impl Storage for Mapped {
         unsafe { way.copy(self.data(at, out.len()), out.as_mut_ptr(), out.len()) }
     }
 
-    #[cfg(target_arch = "x86_64")]
     #[inline]
     fn prefetch(&self, at: usize, for_writing: bool) {
         // Three lines hold a small message and its header, wherever they begin.
         for line in (0..3).map(|line| self.0.address() + HEADER + at + 64 * line) {
-            // SAFETY: a prefetch touches no memory, and cannot fault.
-            unsafe {
-                match for_writing {
-                    true => {
-                        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
-                    }
-                    false => {
-                        std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
-                    }
-                }
-            }
+            prefetch(line, for_writing);
         }
     }
 

@@ -281,12 +281,12 @@ impl<S: Storage> Reader<S> {
     pub fn read(&self, buffers: &mut [IoSliceMut<'_>], wake: impl Fn()) -> io::Result<usize> {
         let (storage, capacity) = (&self.storage, self.storage.capacity());
         let start = self.read.load(Relaxed);
+        // The next bytes then cross from the writer's cache along with its position, not after it.
+        storage.prefetch(index(start, capacity), false);
         // Loaded first, so that it vouches for the position that is loaded next.
         let finished = load(storage, Word::Finished) != 0;
         let mut ready = occupancy(load(storage, Word::Written), start, capacity)?;
         if ready == 0 {
-            // The next bytes then cross from the writer's cache along with its position, not after it.
-            storage.prefetch(index(start, capacity), false);
             return if finished { Ok(0) } else { Err(io::ErrorKind::WouldBlock.into()) };
         }
         let (mut read, mut published) = (start, start);
