@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 const PATIENCE: Duration = Duration::from_millis(10);
 
 /// So does one that has moved this many slices, in case others are waiting for a thread.
-const SLICES_PER_STINT: usize = 32;
+const SLICES_PER_STINT: usize = 8;
 
 /// The pipe's heartbeats do not cover its stripes, which a firewall may forget on their own.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);

@@ -11,8 +11,9 @@ use tensorduct_core::{
 use super::MOST_STRIPES;
 use crate::wire::{Fields, malformed};
 
-/// The most that one request asks for. Slices of other messages pass between two of them.
-pub(super) const LARGEST_SLICE: usize = 2 << 20;
+/// The most that one request asks for. Slices of other messages pass between two of them, and each
+/// wakes three threads.
+pub(super) const LARGEST_SLICE: usize = 8 << 20;
 /// The most requests that one stripe may have unanswered.
 pub(super) const MOST_REQUESTS: usize = 256;
 /// The most vectors in one system call.

@@ -25,7 +25,7 @@ use crate::wire::malformed;
 /// A shorter slice is not worth waking two threads for.
 const SMALLEST_SLICE: usize = 256 << 10;
 /// How many slices a fetch asks each stripe for in advance, to cover the round trip.
-const DEPTH: usize = 4;
+const DEPTH: usize = 2;
 
 pub(super) struct Receiver {
     peer: Arc<dyn Peer>,
