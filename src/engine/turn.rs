@@ -54,6 +54,8 @@ pub(super) struct Attention {
     pub has_spinner: bool,
     /// Whether one has moved a body since then, and has not gone to sleep.
     has_streamer: bool,
+    /// Whether it was writing. Such a caller is held back by the link, and comes back with more.
+    has_feeder: bool,
     pub pacing: spin::Pacing,
     is_standing_by: bool,
     left_work_at: Option<Instant>,
@@ -73,18 +75,29 @@ impl Attention {
     #[inline]
     pub fn arrive(&mut self) -> u32 {
         self.visits = self.visits.saturating_add(1);
-        if let Some(left) = self.left_work_at.take() {
-            self.streak = if left.elapsed() < PROMPT { self.streak.saturating_add(1) } else { 0 };
-        }
+        self.note_return();
         executor::count_visit()
     }
 
-    pub fn note_streaming(&mut self) {
+    #[inline]
+    fn note_return(&mut self) {
+        if let Some(left) = self.left_work_at.take() {
+            self.streak = if left.elapsed() < PROMPT { self.streak.saturating_add(1) } else { 0 };
+        }
+    }
+
+    pub fn note_streaming(&mut self, has_written: bool) {
         (self.is_attended, self.has_streamer) = (true, true);
+        self.has_feeder |= has_written;
+    }
+
+    fn take_streamer(&mut self) -> bool {
+        self.has_feeder = false;
+        std::mem::take(&mut self.has_streamer)
     }
 
     fn is_covered(&self) -> bool {
-        self.has_spinner || self.is_flooded || self.streak >= TRUSTED_STREAK
+        self.has_spinner || self.has_feeder || self.is_flooded || self.streak >= TRUSTED_STREAK
     }
 
     /// Judges the callers' rate, once enough time has passed since it was last judged.
@@ -140,6 +153,12 @@ pub(super) enum Next {
 }
 
 impl Locked<'_> {
+    /// Begins the send of a body, whose copying must not count as time spent away.
+    #[inline]
+    pub fn begin_body(&mut self) {
+        self.attention.note_return();
+    }
+
     /// Notes a send, and ends the caller's visit.
     #[inline]
     pub fn leave_after_send(&mut self) {
@@ -231,7 +250,8 @@ impl Locked<'_> {
     pub(super) fn hand_over(&mut self) {
         self.machine.flush_acknowledgements();
         if !self.attention.has_spinner {
-            (self.attention.is_attended, self.attention.has_streamer) = (false, false);
+            self.attention.is_attended = false;
+            self.attention.take_streamer();
             self.write_frames();
             self.wake_or_arm(self.machine.cause().is_some());
         }
@@ -253,7 +273,7 @@ impl Locked<'_> {
         self.attention.look_for_flood(is_simple);
         let is_behind = is_simple && !has_needs && self.machine.unread() >= FAR_BEHIND;
         let is_patient = self.attention.lets_receiver_catch_up(is_behind);
-        let has_streamer = std::mem::take(&mut self.attention.has_streamer);
+        let has_streamer = self.attention.take_streamer();
         (std::mem::take(&mut self.attention.is_attended) || self.attention.is_flooded || is_patient)
             && (self.attention.is_covered() || has_streamer || !has_needs)
     }

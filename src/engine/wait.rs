@@ -218,7 +218,7 @@ impl Connection {
             if state.read_for(Some(topic), spins_on_read.then_some(&mut slice)) || has_written {
                 (steps, wait.idle_since) = (steps + 1, None);
                 if topic.is_urgent() && state.is_streaming() {
-                    state.attention.note_streaming();
+                    state.attention.note_streaming(has_written);
                     if !wait.is_spinning {
                         state.backoff.paid();
                         may_ask = true;

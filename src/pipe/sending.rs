@@ -108,6 +108,7 @@ fn submit_with_body(
     // Acknowledgements may give the window back. What they free is dropped after this has gone.
     let _freed;
     let mut state = connection.lock()?;
+    state.begin_body();
     _freed = state.catch_up();
     state.machine.check_sendable()?;
     let (routes, mut destinations) =
