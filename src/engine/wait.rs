@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::{
-    Connection, Locked, Machine,
+    Connection, Locked, Machine, driver,
     executor::come_back,
     spin::{self, Slice},
 };
@@ -137,7 +137,8 @@ impl Locked<'_> {
 
     pub(super) fn yield_core(&mut self) -> bool {
         let away = self.unlocked(|_| spin::yield_core());
-        self.backoff.yielded(away)
+        // A caller that takes the pipe back from the driver is no crowd.
+        driver::is_current_thread() && self.attention.is_attended || self.backoff.yielded(away)
     }
 
     /// Decides, after a slice that found nothing, whether to spin on.

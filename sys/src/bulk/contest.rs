@@ -8,6 +8,9 @@ const ROUND: usize = 1 << 20;
 /// A challenger takes over when it has been quicker this often in a row.
 const WINS_NEEDED: u8 = 3;
 
+/// It must also be clearly quicker, or chance would soon give it those wins.
+const WINNING_RATIO: f64 = 0.95;
+
 /// After a lost challenge, the favourite has this many rounds for each round's worth of time lost.
 const ROUNDS_PER_LOSS: f64 = 64.;
 
@@ -73,7 +76,7 @@ impl Contest {
 
     /// Takes the challenger's time, as a multiple of the favourite's.
     fn judge(&mut self, ratio: f64) -> Phase {
-        if ratio < 1. {
+        if ratio < WINNING_RATIO {
             self.wins += 1;
             if self.wins < WINS_NEEDED {
                 return Phase::TimingFavourite;
