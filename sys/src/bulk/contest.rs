@@ -2,7 +2,7 @@ use std::time::{Duration, Instant};
 
 use super::Way;
 
-/// The bytes over which a way is timed.
+/// The bytes over which a way is timed: one lap of a ring.
 const ROUND: usize = 1 << 20;
 
 /// A challenger takes over when it has been quicker this often in a row.
@@ -11,109 +11,170 @@ const WINS_NEEDED: u8 = 3;
 /// It must also be clearly quicker, or chance would soon give it those wins.
 const WINNING_RATIO: f64 = 0.95;
 
-/// After a lost challenge, the favourite has this many rounds for each round's worth of time lost.
-const ROUNDS_PER_LOSS: f64 = 64.;
+/// A way that has lost rests for this many times what it lost in its timed round.
+const REST_PER_LOSS: f64 = 256.;
 
-/// The bounds of that rest. A challenger may only have lost its core.
-const SHORTEST_REST: f64 = 4.;
-const LONGEST_REST: f64 = 256.;
+/// The bounds of a rest, in seconds of copying. The loser may only have lost its core, and the
+/// scheduler may move the two ends of a ring at any time.
+const SHORTEST_REST: f64 = 0.001;
+const LONGEST_REST: f64 = 0.05;
+
+const MOST_ENTRANTS: usize = 3;
+
+/// A way, and the factor by which its time is multiplied for the work that it leaves to others.
+pub(super) type Entrant = (Way, f64);
 
 /// Copies by its favourite way, and now and then times another against it.
 #[derive(Debug)]
-pub(crate) struct Contest {
-    ways: &'static [Way],
+pub(super) struct Contest {
+    entrants: &'static [Entrant],
+    /// For how many more seconds of copying each rests.
+    rests: [f64; MOST_ENTRANTS],
     favourite: usize,
     challenger: usize,
     wins: u8,
     phase: Phase,
-    /// The bytes copied in this phase, and the time that they took.
+    /// The bytes copied in this round, those of them that were timed, and the time that those took.
     bytes: usize,
+    timed: usize,
     spent: Duration,
 }
 
+/// What a round is for. A way's first round meets the caches as the last way left them, and so says
+/// little about it.
 #[derive(Clone, Copy, Debug)]
 enum Phase {
-    Resting { bytes: usize },
+    Resting,
     TimingFavourite,
-    TimingChallenger { seconds_per_byte: f64 },
+    WarmingChallenger { to_beat: f64 },
+    TimingChallenger { to_beat: f64 },
 }
 
 impl Contest {
-    /// The first of `ways` starts as the favourite.
-    pub const fn new(ways: &'static [Way]) -> Self {
-        // The first bytes fault their pages in.
-        let phase = Phase::Resting { bytes: ROUND };
-        Self { ways, favourite: 0, challenger: 1, wins: 0, phase, bytes: 0, spent: Duration::ZERO }
+    /// The first of `entrants` starts as the favourite.
+    pub const fn new(entrants: &'static [Entrant]) -> Self {
+        assert!(entrants.len() <= MOST_ENTRANTS);
+        Self {
+            entrants,
+            rests: [0.; MOST_ENTRANTS],
+            favourite: 0,
+            challenger: 0,
+            wins: 0,
+            phase: Phase::Resting,
+            bytes: 0,
+            timed: 0,
+            spent: Duration::ZERO,
+        }
     }
 
     /// Calls `copy`, which copies `len` bytes by the way that it is given.
     pub fn run(&mut self, len: usize, copy: impl FnOnce(Way)) {
-        let began = (!matches!(self.phase, Phase::Resting { .. })).then(Instant::now);
-        copy(self.way());
-        self.record(len, began.map_or(Duration::ZERO, |began| began.elapsed()));
+        // To count down the rests, the first copy of a round will do.
+        let is_timed = self.bytes == 0 || !matches!(self.phase, Phase::Resting);
+        let began = is_timed.then(Instant::now);
+        copy(self.entrant().0);
+        self.record(len, began.map(|began| began.elapsed()));
     }
 
-    fn way(&self) -> Way {
+    fn entrant(&self) -> Entrant {
         match self.phase {
-            Phase::TimingChallenger { .. } => self.ways[self.challenger],
-            _ => self.ways[self.favourite],
+            Phase::Resting | Phase::TimingFavourite => self.entrants[self.favourite],
+            _ => self.entrants[self.challenger],
         }
     }
 
-    fn record(&mut self, len: usize, time: Duration) {
-        (self.bytes, self.spent) = (self.bytes + len, self.spent + time);
-        if self.bytes < if let Phase::Resting { bytes } = self.phase { bytes } else { ROUND } {
+    fn record(&mut self, len: usize, time: Option<Duration>) {
+        self.bytes += len;
+        if let Some(time) = time {
+            (self.timed, self.spent) = (self.timed + len, self.spent + time);
+        }
+        if self.bytes < ROUND {
             return;
         }
-        let pace = self.spent.as_secs_f64() / self.bytes as f64;
-        (self.bytes, self.spent) = (0, Duration::ZERO);
+        let seconds = self.spent.as_secs_f64() / self.timed as f64 * ROUND as f64;
+        let score = seconds * self.entrant().1;
+        (self.bytes, self.timed, self.spent) = (0, 0, Duration::ZERO);
+        self.rests.iter_mut().for_each(|rest| *rest -= seconds);
         self.phase = match self.phase {
-            Phase::Resting { .. } => Phase::TimingFavourite,
-            Phase::TimingFavourite => Phase::TimingChallenger { seconds_per_byte: pace },
-            Phase::TimingChallenger { seconds_per_byte } => self.judge(pace / seconds_per_byte),
+            Phase::Resting => self.call_challenger(),
+            Phase::TimingFavourite => Phase::WarmingChallenger { to_beat: score },
+            Phase::WarmingChallenger { to_beat } => Phase::TimingChallenger { to_beat },
+            Phase::TimingChallenger { to_beat } => {
+                self.judge(score, to_beat);
+                Phase::Resting
+            }
         };
     }
 
-    /// Takes the challenger's time, as a multiple of the favourite's.
-    fn judge(&mut self, ratio: f64) -> Phase {
-        if ratio < WINNING_RATIO {
+    /// Goes on with a winning challenger, or else takes the one that has been due for longest.
+    fn call_challenger(&mut self) -> Phase {
+        if self.wins == 0 {
+            let due = (0..self.entrants.len())
+                .filter(|&index| index != self.favourite && self.rests[index] <= 0.)
+                .min_by(|&a, &b| self.rests[a].total_cmp(&self.rests[b]));
+            let Some(due) = due else { return Phase::Resting };
+            self.challenger = due;
+        }
+        Phase::TimingFavourite
+    }
+
+    fn judge(&mut self, score: f64, to_beat: f64) {
+        let (loser, loss) = if score < WINNING_RATIO * to_beat {
             self.wins += 1;
             if self.wins < WINS_NEEDED {
-                return Phase::TimingFavourite;
+                return;
             }
-            self.favourite = self.challenger;
-        }
-        let mut others =
-            (1..=self.ways.len()).map(|step| (self.challenger + step) % self.ways.len());
-        self.challenger = others.find(|&way| way != self.favourite).unwrap_or(0);
+            (std::mem::replace(&mut self.favourite, self.challenger), to_beat - score)
+        } else {
+            (self.challenger, score - to_beat)
+        };
+        self.rests[loser] = (REST_PER_LOSS * loss).clamp(SHORTEST_REST, LONGEST_REST);
         self.wins = 0;
-        let rounds = (ROUNDS_PER_LOSS * (ratio - 1.)).clamp(SHORTEST_REST, LONGEST_REST);
-        Phase::Resting { bytes: rounds as usize * ROUND }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{super::PAST_CACHE, *};
+    use super::{
+        super::{PAST_CACHE, ring_copies::INTO_RING},
+        *,
+    };
 
-    /// Copies a thousand rounds at made-up costs, and says how many went by the cheapest way.
-    fn rounds_by(contest: &mut Contest, cheapest: Way) -> usize {
-        let rounds = (0..1000).map(|round| {
-            let way = contest.way();
-            let cost = if way == cheapest { 100 } else { 150 };
+    /// Copies 2,000 rounds to settle, and says what share of 2,000 more went by `wanted`.
+    /// `cost` makes up a round's microseconds from its way and the one before.
+    fn share_of(wanted: Way, contest: &mut Contest, cost: impl Fn(Way, Way) -> u64) -> f64 {
+        let mut last = Way::Plain;
+        let ways = Vec::from_iter((0..4000).map(|round| {
+            let way = contest.entrant().0;
             let interruption = if round % 97 == 0 { 5000 } else { 0 };
-            contest.record(ROUND, Duration::from_micros(cost + interruption));
+            let time = cost(way, std::mem::replace(&mut last, way)) + interruption;
+            contest.record(ROUND, Some(Duration::from_micros(time)));
             way
-        });
-        rounds.filter(|&way| way == cheapest).count()
+        }));
+        ways[2000..].iter().filter(|&&way| way == wanted).count() as f64 / 2000.
     }
 
     #[test]
     fn the_quickest_way_takes_over_whenever_that_changes() {
         let mut contest = Contest::new(PAST_CACHE);
         for cheapest in [Way::Streaming, Way::Plain, Way::Prefetching, Way::Streaming] {
-            rounds_by(&mut contest, cheapest);
-            assert!(rounds_by(&mut contest, cheapest) > 950, "{cheapest:?}");
+            let cost = |way, _| if way == cheapest { 100 } else { 150 };
+            assert!(share_of(cheapest, &mut contest, cost) > 0.93, "{cheapest:?}");
+        }
+    }
+
+    #[test]
+    fn a_ring_is_written_past_the_cache_only_while_that_is_far_quicker() {
+        let mut contest = Contest::new(INTO_RING);
+        let apart = |way, _| if way == Way::Streaming { 40 } else { 400 };
+        let together = |way, last| match (way, last) {
+            (Way::Streaming, _) => 40,
+            (_, Way::Streaming) => 90,
+            _ => 50,
+        };
+        for _ in 0..2 {
+            assert!(share_of(Way::Streaming, &mut contest, apart) > 0.98);
+            assert!(share_of(Way::Streaming, &mut contest, together) < 0.05);
         }
     }
 }

@@ -4,11 +4,13 @@
 //! AMD EPYC, and lose to `memcpy` on a Skylake Xeon, where prefetching wins.
 
 mod contest;
+mod ring_copies;
 mod ways;
 
 use std::cell::RefCell;
 
-pub(crate) use contest::Contest;
+use contest::{Contest, Entrant};
+pub(crate) use ring_copies::RingCopies;
 pub use ways::Way;
 
 /// A copy this large outgrows a core's share of the caches.
@@ -17,11 +19,8 @@ pub const LARGE: usize = 8 << 20;
 /// In shorter runs, the ends that are not whole cache lines count for too much.
 pub const SHORTEST_RUN: usize = 4096;
 
-/// The ways for a destination that is about to be read.
-pub(crate) const INTO_CACHE: &[Way] = &[Way::Plain, Way::Prefetching];
-
 /// The ways for a destination that is [`LARGE`].
-pub(crate) const PAST_CACHE: &[Way] = &[Way::Streaming, Way::Prefetching, Way::Plain];
+const PAST_CACHE: &[Entrant] = &[(Way::Streaming, 1.), (Way::Prefetching, 1.), (Way::Plain, 1.)];
 
 /// Copies a piece of something [`LARGE`]. It panics if the lengths differ.
 pub fn copy(from: &[u8], to: &mut [u8]) {

@@ -26,7 +26,6 @@ mod tests;
 use std::sync::atomic::{AtomicU64, fence};
 use std::{
     io::{self, IoSlice, IoSliceMut},
-    ops::Range,
     sync::atomic::{
         AtomicU64 as PrivateU64,
         Ordering::{Acquire, Relaxed, Release, SeqCst},
@@ -39,7 +38,7 @@ use loom::sync::atomic::{AtomicU64, fence};
 pub use mapped::Mapped;
 use parking_lot::Mutex;
 
-use crate::bulk::{self, Contest, Way};
+use crate::bulk::{RingCopies, Way};
 
 /// Progress is published this often, so that both ends copy at once. Smaller steps spend more time
 /// on fences, and larger ones leave the other end idle.
@@ -127,19 +126,20 @@ pub struct Writer<S> {
     /// The reader's position when we last looked, which saves a cache miss on most writes.
     read: PrivateU64,
     trimmed_at: PrivateU64,
-    contest: Mutex<Contest>,
+    long_copies: Mutex<RingCopies>,
 }
 
 impl<S: Storage> Writer<S> {
     /// Takes the writing end of a fresh ring.
     pub fn new(storage: S) -> Self {
-        let contest = Contest::new(bulk::INTO_CACHE).into();
-        Self { storage, written: 0.into(), read: 0.into(), trimmed_at: 0.into(), contest }
+        let long_copies = RingCopies::of_writer().into();
+        Self { storage, written: 0.into(), read: 0.into(), trimmed_at: 0.into(), long_copies }
     }
 
     #[inline(never)]
     fn put_long(&self, at: usize, bytes: &[u8]) {
-        self.contest.lock().run(bytes.len(), |way| self.storage.put(at, bytes, way));
+        let (address, len) = (bytes.as_ptr().addr(), bytes.len());
+        self.long_copies.lock().run(address, len, |way| self.storage.put(at, bytes, way));
     }
 
     /// Writes what fits, or fails with `WouldBlock`. Calls `wake` if the reader sleeps.
@@ -242,37 +242,19 @@ impl<S: Storage> Writer<S> {
 pub struct Reader<S> {
     storage: S,
     read: PrivateU64,
-    long_reads: Mutex<LongReads>,
-}
-
-#[derive(Debug)]
-struct LongReads {
-    /// The addresses that the latest have filled, one after another.
-    filled: Range<usize>,
-    into_small: Contest,
-    into_large: Contest,
+    long_copies: Mutex<RingCopies>,
 }
 
 impl<S: Storage> Reader<S> {
     /// Takes the reading end of a fresh ring.
     pub fn new(storage: S) -> Self {
-        let (into_small, into_large) =
-            (Contest::new(bulk::INTO_CACHE), Contest::new(bulk::PAST_CACHE));
-        let long_reads = LongReads { filled: 0..0, into_small, into_large }.into();
-        Self { storage, read: 0.into(), long_reads }
+        Self { storage, read: 0.into(), long_copies: RingCopies::of_reader().into() }
     }
 
     #[inline(never)]
     fn get_long(&self, at: usize, out: &mut [u8]) {
-        let LongReads { filled, into_small, into_large } = &mut *self.long_reads.lock();
-        let address = out.as_ptr().addr();
-        // Short reads, and bytes that come by way of another buffer, leave gaps.
-        if address.wrapping_sub(filled.end) > STEP {
-            filled.start = address;
-        }
-        filled.end = address + out.len();
-        let contest = if filled.len() > bulk::LARGE { into_large } else { into_small };
-        contest.run(out.len(), |way| self.storage.get(at, out, way));
+        let (address, len) = (out.as_ptr().addr(), out.len());
+        self.long_copies.lock().run(address, len, |way| self.storage.get(at, out, way));
     }
 
     /// Reads what is there, or fails with `WouldBlock`. Returns 0 after the last byte. Calls `wake`
