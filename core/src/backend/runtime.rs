@@ -2,7 +2,7 @@ use std::{fmt, io, os::fd::BorrowedFd, sync::Arc, task::Waker, time::Duration};
 
 use tokio::{runtime::Handle, time::Sleep};
 
-use super::{Interest, Pool};
+use super::{Interest, Pool, share::Sharing};
 use crate::{ErrorKind, Result};
 
 /// A context's threads and pools, which its back ends share.
@@ -14,6 +14,7 @@ struct Parts {
     reactor: Arc<dyn Reactor>,
     staging: Pool,
     cores: usize,
+    sharing: Sharing,
 }
 
 /// Watches descriptors. The engine implements it.
@@ -36,7 +37,7 @@ impl Runtime {
     #[doc(hidden)]
     pub fn new(tokio: Handle, reactor: Arc<dyn Reactor>, staging: Pool) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Self(Arc::new(Parts { tokio, reactor, staging, cores }))
+        Self(Arc::new(Parts { tokio, reactor, staging, cores, sharing: Sharing::new(cores) }))
     }
 
     /// The context's own multi-threaded tokio runtime, with timers and I/O.
@@ -59,6 +60,10 @@ impl Runtime {
         self.0.cores
     }
 
+    pub(super) fn sharing(&self) -> &Sharing {
+        &self.0.sharing
+    }
+
     /// A timer that any executor can poll.
     pub fn sleep(&self, duration: Duration) -> Sleep {
         let _inside = self.0.tokio.enter();
@@ -71,9 +76,17 @@ impl Runtime {
         T: Send + 'static,
         F: FnOnce() -> Result<T> + Send + 'static,
     {
-        let task = self.0.tokio.spawn_blocking(work);
-        async { task.await.map_err(|error| ErrorKind::Aborted.because(error))? }
+        unblock(&self.0.tokio, work)
     }
+}
+
+pub(super) fn unblock<T, F>(tokio: &Handle, work: F) -> impl Future<Output = Result<T>> + use<T, F>
+where
+    T: Send + 'static,
+    F: FnOnce() -> Result<T> + Send + 'static,
+{
+    let task = tokio.spawn_blocking(work);
+    async { task.await.map_err(|error| ErrorKind::Aborted.because(error))? }
 }
 
 impl fmt::Debug for Runtime {

@@ -1,10 +1,11 @@
 //! Bulk host work, shared between the caller and helper threads.
 
-use std::{collections::VecDeque, future::poll_fn, sync::Arc, task::Poll};
+use std::{collections::VecDeque, future::poll_fn, iter::from_fn, sync::Arc, task::Poll};
 
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 
-use super::{Regions, RegionsMut, Runtime};
+use super::{Regions, RegionsMut, Runtime, runtime::unblock};
 use crate::Result;
 
 /// About 100 µs of copying: long enough to be worth handing out, and short enough to keep the
@@ -39,26 +40,38 @@ impl<T, F: Fn(T) -> Result<()>> Drop for AbandonOnDrop<'_, T, F> {
     }
 }
 
-impl Runtime {
-    /// Runs `work` on every piece, on the caller's thread and on helpers. Each piece should take
-    /// about 100 µs. After an error, or if the future is dropped, no more pieces are begun.
-    pub async fn share<T, F>(&self, pieces: impl IntoIterator<Item = T>, work: F) -> Result<()>
+/// Decides who works on each job.
+pub(super) struct Sharing {
+    cores: usize,
+    /// Each job that is under way holds a reference.
+    jobs: Arc<()>,
+}
+
+impl Sharing {
+    pub(super) fn new(cores: usize) -> Self {
+        Self { cores, jobs: Arc::default() }
+    }
+
+    async fn run<T, F>(&self, tokio: &Handle, mut pieces: VecDeque<T>, work: F) -> Result<()>
     where
         T: Send + 'static,
         F: Fn(T) -> Result<()> + Send + Sync + 'static,
     {
-        let mut pieces = VecDeque::from_iter(pieces);
         if pieces.len() <= 1 {
             return pieces.pop_front().map_or(Ok(()), work);
         }
-        let threads = pieces.len().min(self.cores()).min(MOST_THREADS);
+        let (others, _job) = (Arc::strong_count(&self.jobs) - 1, self.jobs.clone());
+        // A caller with several jobs is feeding a pipeline, which would wait for each piece it took.
+        let takes_part = others == 0 || self.cores <= MOST_THREADS;
+        let threads = if takes_part { self.cores } else { MOST_THREADS.div_ceil(others) };
+        let threads = threads.min(pieces.len()).min(MOST_THREADS);
         let queue = Arc::new(Queue { pieces: Mutex::new(pieces), work });
         let _abandon = AbandonOnDrop(&queue);
         let help = |queue: Arc<Queue<T, F>>| {
-            self.unblock(move || std::iter::from_fn(|| queue.work_on_one()).collect::<Result<()>>())
+            unblock(tokio, move || from_fn(|| queue.work_on_one()).collect::<Result<()>>())
         };
-        let helpers: Vec<_> = (1..threads).map(|_| help(queue.clone())).collect();
-        let mut outcome = poll_fn(|cx| match queue.work_on_one() {
+        let helpers = Vec::from_iter((takes_part.into()..threads).map(|_| help(queue.clone())));
+        let mut outcome = poll_fn(|cx| match takes_part.then(|| queue.work_on_one()).flatten() {
             Some(Ok(())) => {
                 cx.waker().wake_by_ref();
                 Poll::Pending
@@ -70,6 +83,18 @@ impl Runtime {
             outcome = outcome.and(helper.await);
         }
         outcome
+    }
+}
+
+impl Runtime {
+    /// Runs `work` on every piece, on the caller's thread and on helpers. Each piece should take
+    /// about 100 µs. After an error, or if the future is dropped, no more pieces are begun.
+    pub async fn share<T, F>(&self, pieces: impl IntoIterator<Item = T>, work: F) -> Result<()>
+    where
+        T: Send + 'static,
+        F: Fn(T) -> Result<()> + Send + Sync + 'static,
+    {
+        self.sharing().run(self.tokio(), VecDeque::from_iter(pieces), work).await
     }
 
     /// Copies between host regions of any layout, on several threads if they are large.
@@ -90,5 +115,45 @@ impl Runtime {
             Ok(())
         })
         .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        pin::pin,
+        task::{Context, Waker},
+        thread,
+    };
+
+    use super::*;
+    use crate::ErrorKind;
+
+    #[test]
+    fn with_cores_to_spare_helpers_do_all_of_a_second_job() {
+        let tokio = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let (sharing, caller) = (Sharing::new(16), thread::current().id());
+        let gate = Arc::new(Mutex::new(()));
+        let _closed = gate.lock();
+        let (gate, done) = (gate.clone(), Arc::new(Mutex::new(Vec::new())));
+        let hold_helpers = move |_| {
+            drop((thread::current().id() != caller).then(|| gate.lock()));
+            Ok(())
+        };
+        let first = pin!(sharing.run(tokio.handle(), (0..100).collect(), hold_helpers));
+        assert!(first.poll(&mut Context::from_waker(Waker::noop())).is_pending());
+
+        let seen = done.clone();
+        let note = move |piece: u32| {
+            seen.lock().push((piece, thread::current().id() == caller));
+            Ok(())
+        };
+        tokio.block_on(sharing.run(tokio.handle(), (0..100).collect(), note)).unwrap();
+        done.lock().sort();
+        assert_eq!(*done.lock(), Vec::from_iter((0..100).map(|piece| (piece, false))));
+
+        let fail = |piece| if piece == 50 { Err(ErrorKind::Io.because("no")) } else { Ok(()) };
+        let failed = tokio.block_on(sharing.run(tokio.handle(), (0..100).collect(), fail));
+        assert_eq!(failed.unwrap_err().kind(), ErrorKind::Io);
     }
 }
