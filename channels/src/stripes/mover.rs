@@ -3,7 +3,14 @@
 //! While bytes flow, that is done by a thread which sleeps on the connection itself. Being woken by
 //! way of the driver, or spinning instead, costs a sixth of the speed where cores are short.
 
-use std::{future::poll_fn, io, task::Poll, time::Duration};
+use std::{
+    future::poll_fn,
+    io,
+    sync::Arc,
+    task::{Context, Poll, Wake},
+    thread::{self, Thread},
+    time::Duration,
+};
 
 use tensorduct_core::{
     Error, ErrorKind, Result,
@@ -16,6 +23,9 @@ const PATIENCE: Duration = Duration::from_millis(10);
 
 /// So does one that has moved this many slices, in case others are waiting for a thread.
 const SLICES_PER_STINT: usize = 8;
+
+/// A thread waits this long for another slice, which then wakes one thread and not three.
+const LINGER: Duration = Duration::from_millis(1);
 
 /// The pipe's heartbeats do not cover its stripes, which a firewall may forget on their own.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -90,11 +100,28 @@ impl<T: Transfer> Mover<T> {
                 Step::Blocked => break,
                 Step::Finished => {
                     slices_left -= 1;
-                    self.current = (slices_left > 0).then(|| self.queue.try_recv().ok()).flatten();
+                    self.current = (slices_left > 0).then(|| self.linger()).flatten();
                 }
             }
         }
         Ok(())
+    }
+
+    fn linger(&mut self) -> Option<T> {
+        let waker = Arc::new(Unpark(thread::current())).into();
+        if let Poll::Ready(next) = self.queue.poll_recv(&mut Context::from_waker(&waker)) {
+            return next;
+        }
+        thread::park_timeout(LINGER);
+        self.queue.try_recv().ok()
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
     }
 }
 

@@ -74,7 +74,10 @@ impl Receiver {
     }
 
     pub(super) async fn fetch(&self, loan: u64, offset: usize, regions: RegionsMut) -> Result<()> {
-        let slice_len = regions.len().div_ceil(self.count).clamp(SMALLEST_SLICE, LARGEST_SLICE);
+        // Cutting the bytes fine pays only while there are idle stripes to take them.
+        let busy = MOST_REQUESTS - self.requests.available_permits();
+        let ways = self.count.saturating_sub(busy).max(2);
+        let slice_len = regions.len().div_ceil(ways).clamp(SMALLEST_SLICE, LARGEST_SLICE);
         stream::iter(regions.into_pieces(slice_len).enumerate())
             .map(|(index, slice)| self.fetch_slice(loan, offset + index * slice_len, slice))
             .buffer_unordered(self.count * DEPTH)
