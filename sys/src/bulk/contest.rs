@@ -3,7 +3,7 @@ use std::time::{Duration, Instant};
 use super::Way;
 
 /// The bytes over which a way is timed: one lap of a ring.
-const ROUND: usize = 1 << 20;
+const ROUND: usize = 2 << 20;
 
 /// A challenger takes over when it has been quicker this often in a row.
 const WINS_NEEDED: u8 = 3;
@@ -16,8 +16,8 @@ const REST_PER_LOSS: f64 = 256.;
 
 /// The bounds of a rest, in seconds of copying. The loser may only have lost its core, and the
 /// scheduler may move the two ends of a ring at any time.
-const SHORTEST_REST: f64 = 0.001;
-const LONGEST_REST: f64 = 0.05;
+const SHORTEST_REST: f64 = 0.002;
+const LONGEST_REST: f64 = 0.1;
 
 const MOST_ENTRANTS: usize = 3;
 
@@ -158,7 +158,7 @@ mod tests {
     fn the_quickest_way_takes_over_whenever_that_changes() {
         let mut contest = Contest::new(PAST_CACHE);
         for cheapest in [Way::Streaming, Way::Plain, Way::Prefetching, Way::Streaming] {
-            let cost = |way, _| if way == cheapest { 100 } else { 150 };
+            let cost = |way, _| if way == cheapest { 200 } else { 300 };
             assert!(share_of(cheapest, &mut contest, cost) > 0.93, "{cheapest:?}");
         }
     }
@@ -166,11 +166,11 @@ mod tests {
     #[test]
     fn a_ring_is_written_past_the_cache_only_while_that_is_far_quicker() {
         let mut contest = Contest::new(INTO_RING);
-        let apart = |way, _| if way == Way::Streaming { 40 } else { 400 };
+        let apart = |way, _| if way == Way::Streaming { 80 } else { 800 };
         let together = |way, last| match (way, last) {
-            (Way::Streaming, _) => 40,
-            (_, Way::Streaming) => 90,
-            _ => 50,
+            (Way::Streaming, _) => 80,
+            (_, Way::Streaming) => 180,
+            _ => 100,
         };
         for _ in 0..2 {
             assert!(share_of(Way::Streaming, &mut contest, apart) > 0.98);

@@ -21,9 +21,9 @@ use tensorduct_sys::{
 use self::link::RingLink;
 use crate::stream::{Socket, StreamLink};
 
-/// Small enough to stay in cache, and to keep an urgent frame's wait under 100 µs; large enough
-/// that one end can go on copying while the other is woken.
-const RING_BYTES: usize = 1 << 20;
+/// Small enough to stay in the shared cache, and to keep an urgent frame's wait to about 200 µs.
+/// Large enough for a line to leave the reader's own cache before it is written again.
+const RING_BYTES: usize = 2 << 20;
 
 /// A peer may choose another size for the ring that it writes, up to this.
 const LARGEST_RING: usize = 64 << 20;
