@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -15,6 +16,9 @@ Figures = Mapping[str, float]
 
 # Far above any single measurement: only a hang reaches it.
 TIME_LIMIT_S = 120
+
+# Below those that the kernel hands out, which another copy's client could take before our server.
+_PORTS = itertools.cycle(range(20_000, 30_000))
 
 
 class Unmeasured(Exception):
@@ -70,9 +74,11 @@ def _complaint(stdout: str, stderr: str) -> str:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    for port in itertools.islice(_PORTS, 1000):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise Unmeasured("no port is free")
 
 
 def client_output(server: Sequence[str], client: Sequence[str], settings: Mapping[str, str]) -> str:
