@@ -96,6 +96,7 @@ def measure(arguments: argparse.Namespace) -> tuple[str, list[Comparison]]:
     programs = Programs(arguments.bin, arguments.ucx, arguments.python)
     rows = choose(arguments.rows, Contenders(programs, arguments.seconds))
     if arguments.list:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `head` may stop reading
         print("\n".join(f"{group:8} {row.name}" for group, row in rows))
         sys.exit()
     machine = f"{describe_machine()}; {arguments.repetitions} pairs of {arguments.seconds} s."
