@@ -23,6 +23,8 @@ const LONGEST_GAP: usize = 64 << 10;
 pub(crate) struct RingCopies {
     /// The addresses outside the ring that the latest have covered, one after another.
     covered: Range<usize>,
+    /// A tensor's size shows only as it passes, so until then it is taken to be like the last.
+    last_was_large: bool,
     small: Contest,
     large: Contest,
 }
@@ -37,16 +39,41 @@ impl RingCopies {
     }
 
     fn new(small: &'static [Entrant], large: &'static [Entrant]) -> Self {
-        Self { covered: 0..0, small: Contest::new(small), large: Contest::new(large) }
+        let (small, large) = (Contest::new(small), Contest::new(large));
+        Self { covered: 0..0, last_was_large: false, small, large }
     }
 
     /// Calls `copy`, which copies the `len` bytes at `address` by the way that it is given.
     pub fn run(&mut self, address: usize, len: usize, copy: impl FnOnce(Way)) {
+        let contest =
+            if self.is_of_large(address, len) { &mut self.large } else { &mut self.small };
+        contest.run(len, copy);
+    }
+
+    fn is_of_large(&mut self, address: usize, len: usize) -> bool {
         if address.wrapping_sub(self.covered.end) > LONGEST_GAP {
+            self.last_was_large = self.covered.len() > LARGE;
             self.covered.start = address;
         }
         self.covered.end = address + len;
-        let contest = if self.covered.len() > LARGE { &mut self.large } else { &mut self.small };
-        contest.run(len, copy);
+        self.last_was_large || self.covered.len() > LARGE
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tensor_is_judged_by_the_last_until_its_own_size_shows() {
+        let (mut copies, step) = (RingCopies::of_reader(), 64 << 10);
+        let mut bytes_taken_for_large = |len: usize| {
+            let addresses = (1 << 30..(1 << 30) + len).step_by(step);
+            addresses.filter(|&address| copies.is_of_large(address, step)).count() * step
+        };
+        assert_eq!(bytes_taken_for_large(3 * LARGE), 2 * LARGE);
+        assert_eq!(bytes_taken_for_large(3 * LARGE), 3 * LARGE);
+        assert_eq!(bytes_taken_for_large(LARGE / 2), LARGE / 2);
+        assert_eq!(bytes_taken_for_large(LARGE / 2), 0);
     }
 }
