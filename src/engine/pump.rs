@@ -69,6 +69,14 @@ impl State {
         writer.codec.is_busy() || self.machine.has_output()
     }
 
+    /// Lets the link's cache misses overlap with queueing the frames that are about to be written.
+    #[inline]
+    pub fn prepare_write(&self) {
+        if let Io { writer: Some(half), writes_through: true, .. } = &self.io {
+            half.link.prepare_write();
+        }
+    }
+
     /// Writes short frames with the lock held, if the link is quick enough for that.
     #[inline]
     fn write_through(&mut self) -> bool {

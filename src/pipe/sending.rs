@@ -80,6 +80,7 @@ fn submit(
     let (id, fate) = match body {
         None => {
             let mut state = connection.lock()?;
+            state.prepare_write();
             let submitted = state.machine.submit(lane, submission)?;
             state.leave_after_send();
             submitted
@@ -119,6 +120,7 @@ fn submit_with_body(
         let no_channel = || connection.no_channel(from.device, to.device, &[]);
         *to = guesses.find(|&to| routes.connects(connection, from, to)).ok_or_else(no_channel)?;
     }
+    state.prepare_write();
     let (id, fate) = state
         .machine
         .submit(lane, Submission { body: Some((layout, source.clone())), ..submission })?;

@@ -56,6 +56,10 @@ pub trait Link: Send + Sync + 'static {
         false
     }
 
+    /// Hints that a short `write` is about to follow, so that a link that is in memory can prefetch.
+    /// Called by the writer, with the pipe's lock held.
+    fn prepare_write(&self) {}
+
     /// Gives back memory that the link can do without. Called by the writer on an idle pipe.
     fn trim(&self) {}
 

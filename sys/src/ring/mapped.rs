@@ -69,6 +69,11 @@ impl Storage for Mapped {
         }
     }
 
+    #[inline]
+    fn prefetch_word(&self, word: Word) {
+        prefetch(self.word(word).as_ptr().addr(), true);
+    }
+
     fn discard(&self) {
         self.0.discard(HEADER..self.0.size());
     }

@@ -80,6 +80,8 @@ pub trait Storage {
     fn discard(&self) {}
     /// Hints that the bytes from `at` on will soon be read, or written.
     fn prefetch(&self, _at: usize, _for_writing: bool) {}
+    /// Hints that a control word will soon be written.
+    fn prefetch_word(&self, _word: Word) {}
 }
 
 fn index(position: u64, capacity: usize) -> usize {
@@ -140,6 +142,14 @@ impl<S: Storage> Writer<S> {
     fn put_long(&self, at: usize, bytes: &[u8]) {
         let (address, len) = (bytes.as_ptr().addr(), bytes.len());
         self.long_copies.lock().run(address, len, |way| self.storage.put(at, bytes, way));
+    }
+
+    /// Starts taking the lines of the next write from a reader that is polling them. It soon takes
+    /// them back, so this pays only within about 50 ns of the write.
+    #[inline]
+    pub fn prepare(&self) {
+        self.storage.prefetch(index(self.written.load(Relaxed), self.storage.capacity()), true);
+        self.storage.prefetch_word(Word::Written);
     }
 
     /// Writes what fits, or fails with `WouldBlock`. Calls `wake` if the reader sleeps.

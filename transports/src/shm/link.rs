@@ -75,6 +75,10 @@ impl Link for RingLink {
         true
     }
 
+    fn prepare_write(&self) {
+        self.writer.prepare();
+    }
+
     fn trim(&self) {
         self.writer.trim();
     }
