@@ -14,12 +14,16 @@ const WINNING_RATIO: f64 = 0.95;
 /// A way that has lost rests for this many times what it lost in its timed round.
 const REST_PER_LOSS: f64 = 256.;
 
+/// The same where the bytes come from memory, or go to it. Those timings are steadier, so a loss is
+/// less often chance.
+const LONG_REST_PER_LOSS: f64 = 1024.;
+
 /// The bounds of a rest, in seconds of copying. The loser may only have lost its core, and the
 /// scheduler may move the two ends of a ring at any time.
 const SHORTEST_REST: f64 = 0.002;
 const LONGEST_REST: f64 = 0.1;
 
-const MOST_ENTRANTS: usize = 3;
+const MOST_ENTRANTS: usize = 4;
 
 /// A way, and the factor by which its time is multiplied for the work that it leaves to others.
 pub(super) type Entrant = (Way, f64);
@@ -30,6 +34,7 @@ pub(super) struct Contest {
     entrants: &'static [Entrant],
     /// For how many more seconds of copying each rests.
     rests: [f64; MOST_ENTRANTS],
+    rest_per_loss: f64,
     favourite: usize,
     challenger: usize,
     wins: u8,
@@ -57,6 +62,7 @@ impl Contest {
         Self {
             entrants,
             rests: [0.; MOST_ENTRANTS],
+            rest_per_loss: REST_PER_LOSS,
             favourite: 0,
             challenger: 0,
             wins: 0,
@@ -65,6 +71,11 @@ impl Contest {
             timed: 0,
             spent: Duration::ZERO,
         }
+    }
+
+    /// As `new`, for copies that outgrow the caches.
+    pub const fn of_large(entrants: &'static [Entrant]) -> Self {
+        Self { rest_per_loss: LONG_REST_PER_LOSS, ..Self::new(entrants) }
     }
 
     /// Calls `copy`, which copies `len` bytes by the way that it is given.
@@ -128,7 +139,7 @@ impl Contest {
         } else {
             (self.challenger, score - to_beat)
         };
-        self.rests[loser] = (REST_PER_LOSS * loss).clamp(SHORTEST_REST, LONGEST_REST);
+        self.rests[loser] = (self.rest_per_loss * loss).clamp(SHORTEST_REST, LONGEST_REST);
         self.wins = 0;
     }
 }
@@ -156,7 +167,7 @@ mod tests {
 
     #[test]
     fn the_quickest_way_takes_over_whenever_that_changes() {
-        let mut contest = Contest::new(PAST_CACHE);
+        let mut contest = Contest::of_large(PAST_CACHE);
         for cheapest in [Way::Streaming, Way::Plain, Way::Prefetching, Way::Streaming] {
             let cost = |way, _| if way == cheapest { 200 } else { 300 };
             assert!(share_of(cheapest, &mut contest, cost) > 0.93, "{cheapest:?}");

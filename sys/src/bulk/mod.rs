@@ -24,7 +24,7 @@ const PAST_CACHE: &[Entrant] = &[(Way::Streaming, 1.), (Way::Prefetching, 1.), (
 
 /// Copies a piece of something [`LARGE`]. It panics if the lengths differ.
 pub fn copy(from: &[u8], to: &mut [u8]) {
-    thread_local!(static CONTEST: RefCell<Contest> = const { RefCell::new(Contest::new(PAST_CACHE)) });
+    thread_local!(static CONTEST: RefCell<Contest> = const { RefCell::new(Contest::of_large(PAST_CACHE)) });
     assert_eq!(from.len(), to.len());
     // SAFETY: the slices are equally long, and one of them is unique.
     let copy = |way: Way| unsafe { way.copy(from.as_ptr(), to.as_mut_ptr(), from.len()) };

@@ -10,7 +10,7 @@ pub(super) const INTO_RING: &[Entrant] =
 
 /// A writer whose own source is not in the cache leaves the reader about as much work as it has.
 const INTO_RING_FROM_LARGE: &[Entrant] =
-    &[(Way::Prefetching, 1.), (Way::Streaming, 1.15), (Way::Plain, 1.)];
+    &[(Way::Prefetching, 1.), (Way::Streaming, 1.15), (Way::Interleaved, 1.), (Way::Plain, 1.)];
 
 /// For a destination that is about to be read.
 const INTO_CACHE: &[Entrant] = &[(Way::Plain, 1.), (Way::Prefetching, 1.)];
@@ -39,7 +39,7 @@ impl RingCopies {
     }
 
     fn new(small: &'static [Entrant], large: &'static [Entrant]) -> Self {
-        let (small, large) = (Contest::new(small), Contest::new(large));
+        let (small, large) = (Contest::new(small), Contest::of_large(large));
         Self { covered: 0..0, last_was_large: false, small, large }
     }
 
@@ -56,6 +56,11 @@ impl RingCopies {
             self.covered.start = address;
         }
         self.covered.end = address + len;
+        self.expects_large()
+    }
+
+    /// Whether the next copy will most likely be of a large tensor.
+    pub fn expects_large(&self) -> bool {
         self.last_was_large || self.covered.len() > LARGE
     }
 }

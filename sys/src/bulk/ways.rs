@@ -5,6 +5,8 @@ pub enum Way {
     Plain,
     /// Prefetches both sides, which keeps more cache misses in flight.
     Prefetching,
+    /// Works on three parts at once, so that the processor's own prefetcher runs ahead in each.
+    Interleaved,
     /// Stores that bypass the cache, and so do not first read the lines that they overwrite.
     Streaming,
 }
@@ -20,6 +22,8 @@ impl Way {
             match self {
                 #[cfg(target_arch = "x86_64")]
                 Self::Prefetching => x86::by_lines(from, to, len, x86::prefetch),
+                #[cfg(target_arch = "x86_64")]
+                Self::Interleaved => x86::by_lines(from, to, len, x86::interleave),
                 #[cfg(target_arch = "x86_64")]
                 Self::Streaming => x86::by_lines(from, to, len, x86::stream),
                 _ => from.copy_to_nonoverlapping(to, len),
@@ -105,12 +109,49 @@ mod x86 {
                     _mm_prefetch(from.wrapping_add(line + NEAR).cast(), _MM_HINT_T0);
                     let ahead = to.wrapping_add(line + NEAR);
                     asm!("prefetchw [{}]", in(reg) ahead, options(nostack, readonly, preserves_flags));
-                    let (from, to) =
-                        (from.add(line).cast::<__m256i>(), to.add(line).cast::<__m256i>());
-                    to.write(from.read_unaligned());
-                    to.add(1).write(from.add(1).read_unaligned());
+                    copy_line(from.add(line), to.add(line));
                 }
             }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for `prefetch`.
+    pub unsafe fn interleave(from: *const Line, to: *mut Line, lines: usize) {
+        #[target_feature(enable = "avx2")]
+        unsafe fn wide(from: *const Line, to: *mut Line, lines: usize) {
+            // Two or four parts would lie a power of two apart, and compete for the cache's sets.
+            let third = lines / 3;
+            // SAFETY: every line is below `lines`.
+            unsafe {
+                for first in 0..third {
+                    for line in [first, first + third, first + 2 * third] {
+                        copy_line(from.add(line), to.add(line));
+                    }
+                }
+                (3 * third..lines).for_each(|line| copy_line(from.add(line), to.add(line)));
+            }
+        }
+        // SAFETY: the caller vouches for the memory, and the processor for its features.
+        unsafe {
+            match is_x86_feature_detected!("avx2") {
+                true => wide(from, to, lines),
+                false => from.cast::<u8>().copy_to_nonoverlapping(to.cast(), lines * LINE),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// Both must hold a line, and `to` must be aligned.
+    #[inline(always)]
+    unsafe fn copy_line(from: *const Line, to: *mut Line) {
+        let (from, to) = (from.cast::<__m256i>(), to.cast::<__m256i>());
+        // SAFETY: a line is two such halves.
+        unsafe {
+            to.write(from.read_unaligned());
+            to.add(1).write(from.add(1).read_unaligned());
         }
     }
 
@@ -141,7 +182,7 @@ mod tests {
     #[test]
     fn every_way_copies_exactly_its_bytes_at_any_alignment() {
         let from = Vec::from_iter((0..5000).map(|index| (index % 251 + 1) as u8));
-        for way in [Way::Plain, Way::Prefetching, Way::Streaming] {
+        for way in [Way::Plain, Way::Prefetching, Way::Interleaved, Way::Streaming] {
             for offset in 0..70 {
                 for len in [0, 1, 63, 511, 512, 576, 4097, 4900] {
                     let (mut to, from) = (vec![0; 5000], &from[offset % 7..][..len]);

@@ -44,6 +44,9 @@ use crate::bulk::{RingCopies, Way};
 /// on fences, and larger ones leave the other end idle.
 const STEP: usize = 64 << 10;
 
+/// The writer's step in a large tensor, where the reader's first wait counts for little.
+const LARGE_STEP: usize = 2 * STEP;
+
 /// From here on, a copy is worth choosing a way for.
 const LONG: usize = 16 << 10;
 
@@ -138,10 +141,13 @@ impl<S: Storage> Writer<S> {
         Self { storage, written: 0.into(), read: 0.into(), trimmed_at: 0.into(), long_copies }
     }
 
+    /// Copies up to a step of `bytes`, and says how many.
     #[inline(never)]
-    fn put_long(&self, at: usize, bytes: &[u8]) {
-        let (address, len) = (bytes.as_ptr().addr(), bytes.len());
-        self.long_copies.lock().run(address, len, |way| self.storage.put(at, bytes, way));
+    fn put_long(&self, at: usize, bytes: &[u8]) -> usize {
+        let mut copies = self.long_copies.lock();
+        let len = bytes.len().min(if copies.expects_large() { LARGE_STEP } else { STEP });
+        copies.run(bytes.as_ptr().addr(), len, |way| self.storage.put(at, &bytes[..len], way));
+        len
     }
 
     /// Starts taking the lines of the next write from a reader that is polling them. It soon takes
@@ -191,7 +197,7 @@ impl<S: Storage> Writer<S> {
         'full: for buffer in buffers {
             let mut bytes = &buffer[..];
             while !bytes.is_empty() {
-                if room < bytes.len().min(STEP) {
+                if room < bytes.len().min(LARGE_STEP) {
                     let read = load(storage, Word::Read);
                     room = capacity - occupancy(written, read, capacity)?;
                     self.read.store(read, Relaxed);
@@ -200,13 +206,12 @@ impl<S: Storage> Writer<S> {
                     }
                 }
                 let at = index(written, capacity);
-                let (now, later) =
-                    bytes.split_at(bytes.len().min(room).min(capacity - at).min(STEP));
-                match now.len() {
-                    ..LONG => storage.put(at, now, Way::Plain),
-                    _ => self.put_long(at, now),
+                let mut len = bytes.len().min(room).min(capacity - at);
+                match len {
+                    ..LONG => storage.put(at, &bytes[..len], Way::Plain),
+                    _ => len = self.put_long(at, &bytes[..len]),
                 }
-                (bytes, room, written) = (later, room - now.len(), written + now.len() as u64);
+                (bytes, room, written) = (&bytes[len..], room - len, written + len as u64);
                 if written - published >= STEP as u64 {
                     self.advance(written, room, &wake);
                     published = written;
