@@ -140,12 +140,14 @@ impl Pipe {
         be_fair().await;
         let mut waiting = self.connection().waiting();
         loop {
-            match poll_fn(|cx| self.poll_next(lane, cx, &mut waiting.wait, |_| true)).await? {
+            let next = poll_fn(|cx| self.poll_next(lane, cx, &mut waiting.wait, |_| true));
+            let incoming = match next.await? {
                 Next::Received(message) => return Ok(message),
-                Next::Unread(incoming) => match incoming.read().await {
-                    Err(error) if error.kind() == ErrorKind::Cancelled => {}
-                    outcome => return outcome,
-                },
+                Next::Unread(incoming) => incoming,
+            };
+            match incoming.read().await {
+                Err(error) if error.kind() == ErrorKind::Cancelled => {}
+                outcome => return outcome,
             }
         }
     }

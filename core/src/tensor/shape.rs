@@ -5,7 +5,8 @@ const INLINE: usize = 4;
 /// A tensor's extents. Making or cloning the usual ones takes a few instructions and no allocation.
 #[derive(Clone)]
 pub(crate) enum Shape {
-    Inline(u8, [usize; INLINE]),
+    /// The rank fills its word. Padding would be copied in overlapping pieces, which stalls a clone.
+    Inline(u32, [usize; INLINE]),
     Shared(Arc<[usize]>),
 }
 
@@ -13,9 +14,10 @@ impl From<&[usize]> for Shape {
     #[inline]
     fn from(extents: &[usize]) -> Self {
         match extents.len() {
-            rank @ ..=INLINE => {
-                Self::Inline(rank as u8, std::array::from_fn(|dim| *extents.get(dim).unwrap_or(&0)))
-            }
+            rank @ ..=INLINE => Self::Inline(
+                rank as u32,
+                std::array::from_fn(|dim| *extents.get(dim).unwrap_or(&0)),
+            ),
             _ => Self::Shared(extents.into()),
         }
     }
@@ -27,7 +29,7 @@ impl Deref for Shape {
     #[inline]
     fn deref(&self) -> &[usize] {
         match self {
-            Self::Inline(rank, extents) => &extents[..usize::from(*rank).min(INLINE)],
+            Self::Inline(rank, extents) => &extents[..(*rank as usize).min(INLINE)],
             Self::Shared(extents) => extents,
         }
     }
