@@ -73,8 +73,9 @@ pub fn url(bytes: &[u8]) {
 pub fn codec_round_trip(message: &Message) -> usize {
     let limits = Limits::default().for_pipe();
     let (mut payload, mut descriptor) = (Vec::with_capacity(256), Descriptor::default());
-    pack(message, &[], &limits, &mut payload, |_| Ok(Place::HOST))
+    let packed = pack(message, &[], &limits, &mut payload, |_| Ok(Place::HOST))
         .expect("the message is within the limits");
+    payload.extend_from_slice(packed.tail);
     descriptor.unpack(&payload, &limits).expect("our own bytes decode");
     assert_eq!(std::hint::black_box(descriptor).message.len(), message.len());
     payload.len()

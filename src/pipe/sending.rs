@@ -74,9 +74,9 @@ fn submit(
         connection.context.devices.place(device).map_err(named)
     };
     let mut payload = PAYLOAD.try_with(Cell::take).unwrap_or_default();
-    let Packed { cost, inline_len, body } =
+    let Packed { tail, cost, inline_len, body } =
         wire::pack(message, envelope, &connection.peer_limits, &mut payload, place)?;
-    let submission = Submission { payload: &mut payload, cost, inline_len, body: None };
+    let submission = Submission { payload: &mut payload, tail, cost, inline_len, body: None };
     let (id, fate) = match body {
         None => {
             let mut state = connection.lock()?;

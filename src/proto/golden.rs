@@ -71,8 +71,13 @@ impl Conversation {
             wire::pack(message, envelope, &LIMITS, &mut payload, |_| Ok(Place::HOST)).unwrap();
         let machine = &mut self.ends[side].machine;
         let body = packed.body.as_ref().map(|layout| (layout, layout.regions(message)));
-        let submission =
-            Submission { payload: &mut payload, cost: packed.cost, inline_len: 0, body };
+        let submission = Submission {
+            payload: &mut payload,
+            tail: packed.tail,
+            cost: packed.cost,
+            inline_len: 0,
+            body,
+        };
         let lane = machine.lane(lane).unwrap().0;
         machine.submit(lane, submission).unwrap()
     }

@@ -23,6 +23,8 @@ use crate::{
 /// A packed message, and the source of its body.
 pub struct Submission<'a, S> {
     pub payload: &'a mut Vec<u8>,
+    /// The rest of the payload.
+    pub tail: &'a [u8],
     pub cost: usize,
     pub inline_len: usize,
     pub body: Option<(&'a Body, S)>,
@@ -52,7 +54,7 @@ impl<S> Outbound<S> {
     fn announce(
         &mut self,
         id: u64,
-        payload: &[u8],
+        payload: [&[u8]; 2],
         lane: &mut Lane,
         window: usize,
         to: &mut Outbox,
@@ -62,10 +64,10 @@ impl<S> Outbound<S> {
         let header = Header::new(Kind::Message, id);
         let Some(len) = self.serving.as_ref().map(|serving| serving.len) else {
             self.advance(Stage::Released);
-            return to.push(header, &[payload]);
+            return to.push(header, &payload);
         };
         let fits = lane.sending.bodies + len <= window;
-        to.push(header.flag_if(flag::COVERED, fits), &[payload]);
+        to.push(header.flag_if(flag::COVERED, fits), &payload);
         if fits {
             self.cover(id, lane, to);
         } else if len <= window {
@@ -90,7 +92,7 @@ impl<S: Clone + Send + 'static> Machine<S> {
     /// Queues a message, and gives its id and what will become of it.
     #[inline]
     pub fn submit(&mut self, lane: LaneId, message: Submission<'_, S>) -> Result<(u64, Arc<Fate>)> {
-        let Submission { payload, cost, inline_len, body } = message;
+        let Submission { payload, tail, cost, inline_len, body } = message;
         self.ending.check_sendable()?;
         wire::set_lane(payload, self.declare(lane)?);
         self.counters.messages_sent += 1;
@@ -111,8 +113,9 @@ impl<S: Clone + Send + 'static> Machine<S> {
         });
         let lane = &mut self.lanes[lane];
         if lane.waiting.is_empty() && self.theirs.admits(lane.sending.descriptors, cost) {
-            message.announce(id, payload, lane, self.theirs.window, &mut self.outbox);
+            message.announce(id, [payload, tail], lane, self.theirs.window, &mut self.outbox);
         } else {
+            payload.extend_from_slice(tail);
             lane.waiting.push_back((id, std::mem::take(payload)));
             self.ending.unannounced += 1;
         }
@@ -164,7 +167,7 @@ impl<S: Clone + Send + 'static> Machine<S> {
             self.ending.unannounced -= 1;
             if let Some(message) = self.sent.get_mut(id) {
                 let (lane, window) = (&mut self.lanes[lane], self.theirs.window);
-                message.announce(id, &payload, lane, window, &mut self.outbox);
+                message.announce(id, [&payload, &[]], lane, window, &mut self.outbox);
             }
             self.schedule(id);
             self.wake(Topic::Sent(id));

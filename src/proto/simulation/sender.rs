@@ -74,6 +74,7 @@ impl End {
         let body = packed.body.as_ref().map(|layout| (layout, layout.regions(&message)));
         let submission = Submission {
             payload: &mut payload,
+            tail: packed.tail,
             cost: packed.cost,
             inline_len: packed.inline_len,
             body: body.clone(),

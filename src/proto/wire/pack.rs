@@ -19,7 +19,9 @@ use crate::{
 const INLINE_TENSOR: usize = 8 << 10;
 
 /// What `pack` has found out about a message.
-pub struct Packed {
+pub struct Packed<'a> {
+    /// The end of the payload, which is left in its tensor to save a copy.
+    pub tail: &'a [u8],
     /// What the descriptor takes of its lane's allowance.
     pub cost: usize,
     pub inline_len: usize,
@@ -71,13 +73,13 @@ impl Ties {
 
 /// Encodes a message's descriptor into `out`, within the receiver's limits. Its lane is set later.
 #[inline]
-pub fn pack(
-    message: &Message,
+pub fn pack<'a>(
+    message: &'a Message,
     envelope: &[u8],
     limits: &PipeLimits,
     out: &mut Vec<u8>,
     identify: impl FnMut(Device) -> Result<Place>,
-) -> Result<Packed> {
+) -> Result<Packed<'a>> {
     check_limit("tensors", message.len(), limits.tensors, "tensors")?;
     let (meta, hints) = (&message.metadata()[..], &message.hint_bytes()[..]);
     check_limit(DESCRIPTOR_BYTES, meta.len(), limits.descriptor_bytes, "descriptor_bytes")?;
@@ -93,6 +95,7 @@ pub fn pack(
 
     let mut ties = (message.len() > 1).then(Ties::default);
     let (mut parts, mut inline_len, mut total) = (SmallVec::new(), 0, 0usize);
+    let mut tail: &[u8] = &[];
     for (position, (name, tensor)) in message.tensors().enumerate() {
         let (len, device) = (tensor.byte_len(), tensor.device());
         let is_small = len <= INLINE_TENSOR && inline_len + len <= INLINE_MESSAGE;
@@ -106,7 +109,10 @@ pub fn pack(
         describe(out, name, tensor, carriage, tied_to);
         match carriage {
             carriage::INLINE => {
-                append_values(out, tensor);
+                match position + 1 == message.len() && parts.is_empty() && tensor.is_contiguous() {
+                    true => tail = tensor.as_bytes().unwrap_or_default(),
+                    false => append_values(out, tensor),
+                }
                 inline_len += len;
             }
             carriage::BODY => parts.push(Part { device, len, position }),
@@ -121,9 +127,9 @@ pub fn pack(
         layout.places.iter().for_each(|&place| encode_place(out, place));
         body = Some(layout);
     }
-    let limit = limits.descriptor_bytes.min(1 << 30);
-    check_limit(DESCRIPTOR_BYTES, out.len() - inline_len, limit, "descriptor_bytes")?;
-    Ok(Packed { cost: cost(out.len(), message.len()), inline_len, body })
+    let (len, limit) = (out.len() + tail.len(), limits.descriptor_bytes.min(1 << 30));
+    check_limit(DESCRIPTOR_BYTES, len - inline_len, limit, "descriptor_bytes")?;
+    Ok(Packed { tail, cost: cost(len, message.len()), inline_len, body })
 }
 
 #[inline(always)]
