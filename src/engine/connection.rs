@@ -13,7 +13,7 @@ use std::{
 
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
-use tensorduct_sys::fork::Birth;
+use tensorduct_sys::{fork::Birth, memory::has_chiplets};
 
 use super::{
     Ledger, Routes, Source, absorb, driver,
@@ -121,6 +121,18 @@ impl Connection {
             return Err(inherited());
         }
         Ok(Locked { connection: self, guard: Some(self.state.lock()) })
+    }
+
+    /// Prepares a write before its message is packed, where cache lines take that long to come.
+    /// Elsewhere, the peer would have taken them back by then.
+    #[inline]
+    pub fn prepare_write_early(&self) {
+        if has_chiplets()
+            && !self.birth.is_inherited()
+            && let Some(state) = self.state.try_lock()
+        {
+            state.prepare_write();
+        }
     }
 
     /// Changes the machine, and sees to it that what it queues is sent.

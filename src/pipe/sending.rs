@@ -65,6 +65,7 @@ fn submit(
     message: &Message,
 ) -> Result<Receipt> {
     connection.context.check_process()?;
+    connection.prepare_write_early();
     let place = |device| {
         let named =
             |error: Error| match message.tensors().find(|(_, tensor)| tensor.device() == device) {

@@ -151,7 +151,7 @@ impl<S: Storage> Writer<S> {
     }
 
     /// Starts taking the lines of the next write from a reader that is polling them. It soon takes
-    /// them back, so this pays only within about 50 ns of the write.
+    /// them back, so this pays only if the write follows about as soon as they come.
     #[inline]
     pub fn prepare(&self) {
         self.storage.prefetch(index(self.written.load(Relaxed), self.storage.capacity()), true);
