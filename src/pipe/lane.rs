@@ -82,6 +82,13 @@ impl Lane {
         self.send_in(&[], &message)
     }
 
+    /// As [`send`](Self::send), for a language binding whose caller keeps the message.
+    #[doc(hidden)]
+    #[inline]
+    pub fn send_ref(&self, message: &Message) -> Sending {
+        self.send_in(&[], message)
+    }
+
     /// Sends a message in an envelope, which only [`Incoming::envelope`] shows.
     #[inline]
     pub(crate) fn send_in(&self, envelope: &[u8], message: &Message) -> Sending {

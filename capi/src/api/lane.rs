@@ -54,7 +54,7 @@ pub extern "C" fn td_send(
 ) -> td_status {
     let start = || {
         let (lane, message) = (&need(lane, "lane")?.lane, &need(message, "message")?.message);
-        check_until(until).map(|()| lane.send(message.clone()))
+        check_until(until).map(|()| lane.send_ref(message))
     };
     if wait.is_null() {
         return guard(|| send_blocking(start()?, until));

@@ -9,11 +9,12 @@ use std::{
         Arc,
         atomic::{AtomicU8, Ordering::SeqCst},
     },
-    task::{Context, Poll, Wake, Waker},
+    task::{Context, Poll, Waker},
     thread::{self, Thread},
     time::{Duration, Instant},
 };
 
+use futures_util::task::{ArcWake, waker, waker_ref};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tensorduct_sys::{
@@ -32,15 +33,22 @@ type Pipes = SmallVec<[Arc<Connection>; 2]>;
 
 thread_local! {
     static PARKER: RefCell<Parker> = RefCell::new(Parker::new());
-    /// While a parker polls: the pipes that its future has gone to sleep on.
-    static OFFERED: RefCell<Option<Pipes>> = const { RefCell::new(None) };
+    static OFFERED: RefCell<Offers> = const { RefCell::new(Offers { pipes: Vec::new(), start: None }) };
+}
+
+/// The pipes that the futures now being polled by this thread's parker have gone to sleep on.
+struct Offers {
+    pipes: Vec<Arc<Connection>>,
+    /// Where those of the innermost poll begin, while there is one.
+    start: Option<usize>,
 }
 
 /// Offers a pipe to the parker that is polling on this thread. Says whether there is one, which then
 /// sleeps on the link or hands it over, once the poll has ended.
 pub(super) fn offer(connection: &Arc<Connection>) -> bool {
-    let add = |pipes: &RefCell<Option<Pipes>>| {
-        pipes.borrow_mut().as_mut().map(|pipes| pipes.push(connection.clone())).is_some()
+    let add = |offers: &RefCell<Offers>| {
+        let Offers { pipes, start } = &mut *offers.borrow_mut();
+        start.map(|_| pipes.push(connection.clone())).is_some()
     };
     OFFERED.try_with(add).unwrap_or(false)
 }
@@ -62,9 +70,10 @@ pub(super) fn offer(connection: &Arc<Connection>) -> bool {
 /// # Ok(())
 /// # }
 /// ```
+#[inline]
 pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
     let (mut future, parker) = (pin!(future.into_future()), Parker::current());
-    let waker = parker.waker();
+    let waker = waker_ref(&parker.0);
     let cx = &mut Context::from_waker(&waker);
     loop {
         if let Poll::Ready(output) = parker.until(None, || future.as_mut().poll(cx)) {
@@ -91,15 +100,11 @@ struct Alarm {
     doorbell: Mutex<Option<Arc<Doorbell>>>,
 }
 
-impl Wake for Alarm {
-    fn wake(self: Arc<Self>) {
-        self.wake_by_ref();
-    }
-
-    fn wake_by_ref(self: &Arc<Self>) {
-        match self.state.swap(WOKEN, SeqCst) {
-            PARKED => self.thread.unpark(),
-            ON_LINKS => self.doorbell.lock().iter().for_each(|doorbell| doorbell.ring()),
+impl ArcWake for Alarm {
+    fn wake_by_ref(alarm: &Arc<Self>) {
+        match alarm.state.swap(WOKEN, SeqCst) {
+            PARKED => alarm.thread.unpark(),
+            ON_LINKS => alarm.doorbell.lock().iter().for_each(|doorbell| doorbell.ring()),
             _ => {}
         }
     }
@@ -109,26 +114,35 @@ impl Wake for Alarm {
 struct Offered(Pipes);
 
 impl Drop for Offered {
+    #[inline]
     fn drop(&mut self) {
         self.0.iter().for_each(|pipe| _ = pipe.update(|_| ()));
     }
 }
 
 impl Offered {
+    /// Adds what `poll` offers. Those of an earlier poll that was woken at once are still owed.
     #[inline]
     fn during<T>(&mut self, poll: impl FnOnce() -> T) -> T {
-        struct Restore<'a>(&'a mut Pipes, Option<Pipes>);
+        struct Restore<'a>(&'a mut Pipes, Option<usize>);
         impl Drop for Restore<'_> {
             #[inline]
             fn drop(&mut self) {
-                let offered = OFFERED.try_with(|pipes| pipes.replace(self.1.take()));
-                *self.0 = offered.ok().flatten().unwrap_or_default();
+                let _ = OFFERED.try_with(|offers| {
+                    let Offers { pipes, start } = &mut *offers.borrow_mut();
+                    if let Some(ours) =
+                        std::mem::replace(start, self.1).filter(|&at| at < pipes.len())
+                    {
+                        self.0.extend(pipes.drain(ours..));
+                    }
+                });
             }
         }
-        // Those of a poll that was woken at once are still owed their hand-over.
-        let owed = std::mem::take(&mut self.0);
-        let outer = OFFERED.try_with(|pipes| pipes.replace(Some(owed)));
-        let _restore = Restore(&mut self.0, outer.ok().flatten());
+        let begin = |offers: &RefCell<Offers>| {
+            let Offers { pipes, start } = &mut *offers.borrow_mut();
+            start.replace(pipes.len())
+        };
+        let _restore = Restore(&mut self.0, OFFERED.try_with(begin).ok().flatten());
         poll()
     }
 }
@@ -158,7 +172,7 @@ impl Parker {
 
     /// Makes [`until`](Self::until) poll again.
     pub fn waker(&self) -> Waker {
-        self.0.clone().into()
+        waker(self.0.clone())
     }
 
     /// Calls `poll` now and after each wake-up, until it is ready or `deadline` has passed. Only the
@@ -171,7 +185,7 @@ impl Parker {
     ) -> Poll<T> {
         let (mut offered, mut may_lead) = (Offered(Pipes::new()), true);
         // A wait within a wait must not swallow the outer one's wake-up.
-        let is_nested = OFFERED.try_with(|pipes| pipes.borrow().is_some()).unwrap_or(false);
+        let is_nested = OFFERED.try_with(|offers| offers.borrow().start.is_some()).unwrap_or(false);
         let outcome = loop {
             self.0.state.swap(RUNNING, SeqCst);
             if let Poll::Ready(output) = offered.during(&mut poll) {
@@ -188,7 +202,7 @@ impl Parker {
             }
         };
         if is_nested {
-            self.0.wake_by_ref();
+            Alarm::wake_by_ref(&self.0);
         }
         outcome
     }
