@@ -3,6 +3,7 @@
     @ray.method(tensor_transport="tensorduct")
 
 An actor publishes the tensors that it returns, in place, and whoever gets the object reads them.
+A few small ones travel in Ray's own message instead.
 """
 
 import contextlib
@@ -25,6 +26,7 @@ from ray.experimental import (
 )
 from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 
+from . import _ray_enclosed
 from ._context import Context
 from ._errors import Cancelled, Closed, PeerLost, Timeout
 from ._message import Snapshot
@@ -43,6 +45,7 @@ _MOST_SUBSCRIBERS = 1024
 @dataclass
 class _Whereabouts(TensorTransportMetadata):
     url: str = ""
+    enclosed: list[bytes] | None = None
 
 
 @dataclass
@@ -107,14 +110,14 @@ class Transport(TensorTransportManager):
     def extract_tensor_transport_metadata(
         self, obj_id: str, rdt_object: list[Any]
     ) -> TensorTransportMetadata:
-        if not rdt_object:
-            return _Whereabouts([])
+        layouts = [(tensor.shape, tensor.dtype) for tensor in rdt_object]
+        if (enclosed := _ray_enclosed.pack(rdt_object)) is not None:
+            return _Whereabouts(layouts, "cpu", enclosed=enclosed)
         with self._lock:
             self._follow_the_cluster()
             # A task that is tried again gives the tensors of its first try.
             if obj_id not in self._published:
                 self._published[obj_id] = self._publisher.publish(obj_id, rdt_object)
-            layouts = [(tensor.shape, tensor.dtype) for tensor in rdt_object]
             return _Whereabouts(layouts, rdt_object[0].device.type, self._publisher.url)
 
     def garbage_collect(
@@ -151,8 +154,9 @@ class Transport(TensorTransportManager):
         target_buffers: list[Any] | None = None,
     ) -> FetchRequest:
         assert isinstance(tensor_transport_metadata, _Whereabouts)
-        if not (url := tensor_transport_metadata.url):
-            return FetchRequest(obj_id, [])
+        url, layouts = tensor_transport_metadata.url, tensor_transport_metadata.tensor_meta
+        if (enclosed := tensor_transport_metadata.enclosed) is not None:
+            return FetchRequest(obj_id, _ray_enclosed.unpack(enclosed, layouts, target_buffers))
         subscriber = self._subscriber(url)
         return _Fetch(obj_id, [], url, subscriber, subscriber.iread(obj_id, into=target_buffers))
 
@@ -172,7 +176,7 @@ class Transport(TensorTransportManager):
 
     def wait_fetch_complete(self, fetch_request: FetchRequest, timeout: float = -1) -> list[Any]:
         if not isinstance(fetch_request, _Fetch):
-            return []
+            return list(fetch_request.tensors)
         self._awaited[id(fetch_request)] = fetch_request
         try:
             tensors = _finish(fetch_request, None if timeout < 0 else timeout).values()

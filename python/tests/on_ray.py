@@ -36,6 +36,11 @@ def ramp(count):
     return torch.arange(count, dtype=torch.float32, device=DEVICE)
 
 
+def small_ones():
+    awkward = [ramp(12).view(3, 4).T.bfloat16(), torch.complex(ramp(3), ramp(3)).conj()]
+    return [*awkward, ramp(0), ramp(1)[0] + 7, ramp(4) > 1]
+
+
 @ray.remote(enable_tensor_transport=True, num_gpus=0.2 if DEVICE == "cuda" else 0, num_cpus=0)
 class Actor:
     @ray.method(tensor_transport="tensorduct")
@@ -47,6 +52,10 @@ class Actor:
     @ray.method(tensor_transport="tensorduct")
     def nothing(self):
         return "no tensors"
+
+    @ray.method(tensor_transport="tensorduct")
+    def few(self):
+        return small_ones()
 
     def check(self, value, count):
         assert torch.equal(value["a"], ramp(count)) and value["step"] == count
@@ -85,6 +94,15 @@ assert torch.equal(
     ray.get(reader.echo.remote(ray.put(ramp(5), _tensor_transport="tensorduct"))), ramp(5)
 )
 
+# Small host tensors go with Ray's message. They, too, keep their values, and can have targets.
+made, expected = source.few.remote(), small_ones()
+torch.testing.assert_close(ray.get(reader.echo.remote(made)), expected, rtol=0, atol=0)
+rooms = [torch.empty(each.shape, dtype=each.dtype, device=DEVICE) for each in expected]
+set_target_for_ref(made, rooms)
+assert all(got is room for got, room in zip(ray.get(made), rooms, strict=True))
+torch.testing.assert_close(rooms, expected, rtol=0, atol=0)
+assert ray.get(reader.check.remote(source.make.remote(10), 10))
+
 # Its actor dies during a read. The reader gets an error, and lives on.
 made, pid = source.make.remote(10), ray.get(source.pid.remote())
 os.kill(pid, signal.SIGSTOP)
@@ -93,6 +111,6 @@ time.sleep(0.5)
 os.kill(pid, signal.SIGKILL)
 with pytest.raises(ray.exceptions.RayError):
     ray.get(checked, timeout=50)
-assert ray.get(reader.echo.remote(ray.put(ramp(1), _tensor_transport="tensorduct"))).numel() == 1
-left_over = ray.put(ramp(1), _tensor_transport="tensorduct")
+left_over = ray.put(ramp(100_000), _tensor_transport="tensorduct")
+assert torch.equal(ray.get(reader.echo.remote(left_over)), ramp(100_000))
 print("all held")
