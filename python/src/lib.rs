@@ -47,6 +47,7 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<pipe::Pipe>()?;
     module.add_class::<receive::Incoming>()?;
     module.add_class::<receive::Inbox>()?;
+    module.add_class::<tensor::Flat>()?;
     module.add("Tensor", tensor::public_class(module.py())?)?;
     module.add_function(wrap_pyfunction!(command, module)?)?;
     publish::register(module)?;

@@ -206,6 +206,11 @@ impl Op {
         self.report(py)
     }
 
+    /// Says whether the operation has ended well, for a caller that has no use for its result.
+    fn has_succeeded(&self, py: Python<'_>) -> PyResult<bool> {
+        Ok(self.done(py)? && self.task.outcome.lock_py_attached(py).iter().any(|it| it.succeeded()))
+    }
+
     /// Says whether the operation has ended, and if not, rings `token` when it does.
     fn watch(&self, py: Python<'_>, bell: &Bell, token: u64) -> Fallible<bool> {
         self.want(py)?;

@@ -16,6 +16,7 @@ use tensorduct::{DType, Device, Stream, Tensor, TensorMut, TensorSpec};
 
 use super::{
     buffer, dlpack, dtypes,
+    flat::Flat,
     helpers::{FRAMEWORKS, GPU},
     hold::{Hold, Holds},
     layout::{Layout, Origin},
@@ -97,8 +98,14 @@ struct Plain<'py> {
     is_writable: bool,
 }
 
-/// A dimension, and the indices to pick along it.
-type Picks = Option<(usize, SmallVec<[usize; 16]>)>;
+/// How a tensor is to be seen.
+#[derive(PartialEq)]
+enum View {
+    AsItIs,
+    Flat,
+    /// A dimension, and the indices to pick along it.
+    Pages(usize, SmallVec<[usize; 16]>),
+}
 
 impl<'py> Importer<'py> {
     pub fn new(py: Python<'py>) -> Self {
@@ -144,9 +151,12 @@ impl<'py> Importer<'py> {
     }
 
     fn import(&mut self, value: &Bound<'py, PyAny>, minds_lazy: bool) -> Fallible<Source> {
-        let (value, picks) = split_pages(value)?;
+        let (value, view) = split_view(value)?;
         let Found { mut layout, memory, origin, mut is_constant } =
-            find(&value, false, minds_lazy || picks.is_some())?;
+            find(&value, false, minds_lazy || view != View::AsItIs)?;
+        if view == View::Flat {
+            layout.flatten()?;
+        }
         let is_tiny = !self.is_publishing
             && layout.device.is_cpu()
             && layout.strides.is_empty()
@@ -176,9 +186,9 @@ impl<'py> Importer<'py> {
             // SAFETY: the layout came with the memory.
             unsafe { hold.into_source(layout.raw().stream(stream), is_lasting) }?
         };
-        let tensor = match picks {
-            Some((dim, ids)) => tensor.pages(dim, ids)?,
-            None => tensor,
+        let tensor = match view {
+            View::Pages(dim, ids) => tensor.pages(dim, ids)?,
+            _ => tensor,
         };
         Ok(Source { tensor, origin, is_constant })
     }
@@ -214,8 +224,11 @@ impl<'py> Importer<'py> {
 
     pub fn destination(&mut self, name: &str, value: &Bound<'py, PyAny>) -> Fallible<Destination> {
         let mut import = || -> Fallible<_> {
-            let (value, picks) = split_pages(value)?;
+            let (value, view) = split_view(value)?;
             let Found { mut layout, memory, origin, .. } = find(&value, true, true)?;
+            if view == View::Flat {
+                layout.flatten()?;
+            }
             if layout.read_only {
                 return Err(PyTypeError::new_err("it is read-only: use a writable copy").into());
             }
@@ -223,7 +236,8 @@ impl<'py> Importer<'py> {
                 Memory::Torch(torch, plain) => {
                     let (hold, storage) = torch.hold(&plain, &mut layout)?;
                     let (tensor, storage) = (value.unbind(), storage.unbind());
-                    (hold, Some(TorchDestination { tensor, storage, layout: layout.clone() }))
+                    let watched = || TorchDestination { tensor, storage, layout: layout.clone() };
+                    (hold, (view != View::Flat).then(watched))
                 }
                 Memory::Buffer(view) => (Hold::of_buffer(view)?, None),
                 Memory::Export(export) => (Hold::of_export(export), None),
@@ -232,7 +246,7 @@ impl<'py> Importer<'py> {
             let stream = self.stream_of(&layout, origin)?;
             // SAFETY: the layout came with the memory, and is not read-only.
             let mut tensor = unsafe { hold.into_destination(layout.raw().stream(stream)) }?;
-            if let Some((dim, ids)) = picks {
+            if let View::Pages(dim, ids) = view {
                 tensor = tensor.pages(dim, ids)?;
             }
             Ok(Destination { tensor, torch })
@@ -351,17 +365,20 @@ fn check_reaches_its_owner(export: &ImportedDlpack, is_known_writable: bool) -> 
     Err(PyTypeError::new_err(format!("{fault}: receive without `into`")))
 }
 
-fn split_pages<'py>(value: &Bound<'py, PyAny>) -> PyResult<(Bound<'py, PyAny>, Picks)> {
+fn split_view<'py>(value: &Bound<'py, PyAny>) -> PyResult<(Bound<'py, PyAny>, View)> {
     static PAGES: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    if let Ok(flat) = value.cast_exact::<Flat>() {
+        return Ok((flat.get().0.bind(value.py()).clone(), View::Flat));
+    }
     if !value.get_type().is(PAGES.import(value.py(), "tensorduct._message", "Pages")?) {
-        return Ok((value.clone(), None));
+        return Ok((value.clone(), View::AsItIs));
     }
     let py = value.py();
     let packed = value.getattr(intern!(py, "_packed"))?;
     let ids = packed.cast::<PyBytes>()?.as_bytes().as_chunks().0.iter();
     let ids = ids.map(|&id| u64::from_ne_bytes(id) as usize).collect();
-    let picks = (value.getattr(intern!(py, "dim"))?.extract()?, ids);
-    Ok((value.getattr(intern!(py, "cache"))?, Some(picks)))
+    let pages = View::Pages(value.getattr(intern!(py, "dim"))?.extract()?, ids);
+    Ok((value.getattr(intern!(py, "cache"))?, pages))
 }
 
 /// Names the key. Whatever a library raises about a tensor becomes a `TypeError`.

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
+use pyo3::{PyResult, exceptions::PyTypeError};
+use smallvec::{SmallVec, smallvec};
 use tensorduct::{DType, Device, RawTensor};
 
 /// The library whose type a tensor had at its sender. The numbers travel in a message's hints.
@@ -49,6 +50,14 @@ impl Layout {
             self.strides.clear();
         }
         self
+    }
+
+    pub fn flatten(&mut self) -> PyResult<()> {
+        if !self.strides.is_empty() {
+            return Err(PyTypeError::new_err("it is not contiguous"));
+        }
+        self.shape = smallvec![self.span() / self.dtype.size()];
+        Ok(())
     }
 
     pub fn is_empty(&self) -> bool {

@@ -8,6 +8,7 @@ mod buffer_abi;
 mod dlpack;
 pub mod dtypes;
 mod export;
+mod flat;
 mod helpers;
 mod hold;
 mod import;
@@ -19,6 +20,7 @@ mod shared_memory;
 mod torch;
 
 pub use export::public_class;
+pub use flat::Flat;
 pub use helpers::GPU;
 pub use hold::{Holds, is_held};
 pub use import::{Destination, Importer, Source, Streams};

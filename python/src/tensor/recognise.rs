@@ -2,12 +2,13 @@
 
 use pyo3::{ffi, prelude::*};
 
-use super::{helpers::FRAMEWORKS, numpy::NumPy, torch::Torch};
+use super::{flat::Flat, helpers::FRAMEWORKS, numpy::NumPy, torch::Torch};
 
 /// Whether `value` is sure to be one tensor, and not a collection of them.
 pub fn is_plain_tensor(value: &Bound<'_, PyAny>) -> bool {
     Torch::if_in_use(value.py()).is_some_and(|torch| torch.is_plain(value))
         || NumPy::if_in_use(value.py()).is_some_and(|numpy| value.get_type().is(&numpy.ndarray))
+        || value.is_exact_instance_of::<Flat>()
 }
 
 /// Whether `value` is a view of torch's whose values have yet to be negated or conjugated.

@@ -144,7 +144,7 @@ impl Torch {
         let len: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
         let memory = start..start.saturating_add(len);
         if !layout.lies_in(&memory) {
-            *layout = self.layout(tensor)?;
+            layout.address = self.layout(tensor)?.address;
         }
         match layout.lies_in(&memory) {
             true => Ok((Hold::Storage(Arc::new(fixed)), storage)),

@@ -46,7 +46,8 @@ class Inbox:
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._numbers = itertools.count()
         self._queues: dict[int, _Queue] = {}
         self._lines: dict[tuple[int, int], Line] = {}
@@ -56,7 +57,7 @@ class Inbox:
         self._turns = list(mesh.pipes)
 
     def post(self, slot: Slot) -> None:
-        with self._changed:
+        with self._lock:
             if self._suspended:
                 for replaced in slot.rivals(self._suspended):
                     self._wake(replaced)
@@ -68,23 +69,35 @@ class Inbox:
 
     def poll(self, slot: Slot) -> bool:
         """Whether the receive has ended."""
-        with self._changed:
+        with self._lock:
             self._resume(slot)
             self._settle(slot.sender, slot.tag)
             return slot.has_ended()
+
+    def fills_at_once(self, slot: Slot) -> bool:
+        """Ends a receive that is first on its lane and has its message. Says whether it did."""
+        if slot.sender is None:
+            return False
+        with self._lock:
+            line = self._lines.get(key := (slot.sender, slot.tag))
+            if not line or not line.fills(slot):
+                return False
+            if not line:
+                del self._lines[key]
+            return True
 
     def wait(self, slot: Slot, seconds: float, patience: float) -> bool:
         """Gives a message `seconds` to begin and `patience` to land, and says whether it ended."""
         if self._wait(slot, seconds):
             return True
         # Otherwise a caller that waits in short steps would start a long message over for ever.
-        with self._changed:
+        with self._lock:
             has_begun = slot.has_ended() or (slot.is_suspended and self._has_message(slot))
         return has_begun and self._wait(slot, patience)
 
     def close(self, error: td.Error) -> None:
         """Fails the receives that are pending."""
-        with self._changed:
+        with self._lock:
             for tag in {*self._queues, *(tag for _, tag in self._lines)}:
                 while slots := self._pending(tag):
                     self._suspend(slots)
@@ -95,7 +108,7 @@ class Inbox:
 
     def _wait(self, slot: Slot, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        with self._changed:
+        with self._lock:
             slot.waiters += 1
         try:
             while work := self._next_work(slot, deadline):
@@ -104,7 +117,7 @@ class Inbox:
                 if not work.done():
                     break
         finally:
-            with self._changed:
+            with self._lock:
                 slot.waiters -= 1
                 if not slot.has_ended():
                     self._give_way(slot)
@@ -112,7 +125,7 @@ class Inbox:
 
     def _next_work(self, slot: Slot, deadline: float) -> td.Work[td.Message] | None:
         """What must end before `slot` can, or `None` if it has ended or its time is up."""
-        with self._changed:
+        with self._lock:
             self._resume(slot)
             while slot.sender is None and not slot.has_ended():
                 if not self._changed.wait(deadline - time.monotonic()):
@@ -226,7 +239,7 @@ class Inbox:
 
     def _advance(self, tag: int) -> list[td.Work[td.Message]]:
         """Starts the receives that can be started, and gives what to wait for next."""
-        with self._changed:
+        with self._lock:
             queue = self._queues[tag]
             while queue.slots:
                 slot = queue.slots[0]

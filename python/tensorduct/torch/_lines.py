@@ -14,6 +14,7 @@ import torch
 
 import tensorduct as td
 
+from .._native import Flat
 from ._slots import Slot
 
 _GLANCE = 1.0
@@ -42,7 +43,7 @@ class Line:
     def start(self, slot: Slot, into: torch.Tensor) -> None:
         try:
             with slot.on_its_stream():
-                self._attempts.append(_Attempt(slot, into, self._lane.irecv(into=into)))
+                self._attempts.append(_Attempt(slot, into, self._lane.irecv(into=Flat(into))))
         except Exception as error:
             slot.fail(error)
 
@@ -56,6 +57,15 @@ class Line:
         if is_stopped:
             del self._attempts[-1 - index]
         return is_stopped
+
+    def fills(self, slot: Slot) -> bool:
+        """As `settle`, if this receive is the first and has its message. Says whether it was."""
+        first, _, work = self._attempts[0]
+        if first is not slot or not work._op.has_succeeded():
+            return False
+        slot.is_filled = True
+        self._attempts.popleft()
+        return True
 
     def settle(self) -> td.Mismatch | None:
         """Gives slots their outcomes, in order, up to one that is pending or did not fit."""
@@ -80,7 +90,7 @@ class Line:
             with contextlib.suppress(td.Error), slot.on_its_stream():
                 if not work.cancel():
                     work.wait()
-                    taken.appendleft(into.to("cpu", copy=True))
+                    taken.appendleft(into.data.view(-1).to("cpu", copy=True))
         for index, (slot, into, _) in enumerate(attempts):
             if taken:
                 if _fill(slot, taken[0]):
@@ -89,7 +99,7 @@ class Line:
                 self.start(slot, slot.room)
             else:
                 part = self._part_for_next(slot)
-                if part is None or (part.dtype, part.shape) == (into.dtype, into.shape):
+                if part is None or (part.dtype, part.nbytes) == (into.dtype, into.nbytes):
                     slot.fail(misfit)
                 else:
                     self.start(slot, part)

@@ -25,13 +25,12 @@ class Receive(Transfer):
         self._mesh, self._inbox = mesh, inbox
         self._is_direct = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
         if self._is_direct:
-            # `data` has a version counter of its own. Other back ends hide a receive from autograd.
-            flat = tensor.data.view(-1)
+            room = tensor
         elif any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride())):
             raise InvalidInput("cannot receive into an expanded tensor, whose elements overlap")
         else:
-            flat = tensor.new_empty(tensor.numel())
-        self._slot = Slot(flat, self.stream, peer, tag, may_shrink=self._is_direct)
+            room = tensor.new_empty(tensor.shape)
+        self._slot = Slot(room, self.stream, peer, tag, may_shrink=self._is_direct)
         inbox.post(self._slot)
         if self._slot.error is not None and peer is not None:
             raise for_torch(self._slot.error, self.describe())
@@ -46,6 +45,9 @@ class Receive(Transfer):
         return -1 if self._slot.sender is None else self._slot.sender
 
     _source_rank = source_rank
+
+    def _has_succeeded(self) -> bool:
+        return self._inbox.fills_at_once(self._slot)
 
     def _await(self, seconds: float | None) -> bool:
         patience = self._group_timeout()
@@ -62,4 +64,4 @@ class Receive(Transfer):
             return
         # That is the one mode in which every tensor may be written to.
         with torch.inference_mode(), self._slot.on_its_stream():
-            self._tensor.data.copy_(self._slot.room.view(self._tensor.shape))
+            self._tensor.data.copy_(self._slot.room)

@@ -7,6 +7,7 @@ import torch
 
 import tensorduct as td
 
+from .._native import Flat
 from ._errors import Timeout, for_torch
 from ._mesh import Mesh
 from ._transfer import Transfer
@@ -62,14 +63,18 @@ class Send(Transfer):
         super().__init__("send", tensor, options)
         self._peer, self._tag, self._mesh, self._outbox = peer, tag, mesh, outbox
         try:
+            dense = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
             # Flat at both ends, because other back ends ask only for equal sizes.
-            self._work = mesh.lane(peer, tag).isend(tensor.detach().reshape(-1))
+            self._work = mesh.lane(peer, tag).isend(Flat(dense))
         except (td.Error, TypeError) as error:
             raise for_torch(error, self.describe()) from None
         outbox.add(self._work, peer, tag)
 
     def describe(self) -> str:
         return f"send to {self._mesh.name_of(self._peer)} (tag {self._tag})"
+
+    def _has_succeeded(self) -> bool:
+        return self._work._op.has_succeeded()
 
     def _await(self, seconds: float | None) -> bool:
         if seconds is not None:

@@ -15,7 +15,7 @@ from ._streams import Stream
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Slot:
     room: torch.Tensor
-    """Flat and contiguous."""
+    """Contiguous. Its shape does not count."""
     stream: Stream | None
     source: int | None
     """`None` for any."""
@@ -44,13 +44,15 @@ class Slot:
 
         Gloo takes any bytes that fit. Unless one dtype is raw bytes, two give wrong numbers.
         """
+        # `data` has a version counter of its own. Other back ends hide a receive from autograd.
+        flat = self.room.data.view(-1)
         if (dtype, nbytes) == (self.room.dtype, self.room.nbytes):
-            return self.room
+            return flat
         if dtype != self.room.dtype and torch.uint8 not in (dtype, self.room.dtype):
             return None
         if not self.may_shrink or nbytes > self.room.nbytes:
             return None
-        start = self.room.view(torch.uint8)[:nbytes]
+        start = flat.view(torch.uint8)[:nbytes]
         return None if start.storage_offset() % dtype.itemsize else start.view(dtype)
 
     def on_its_stream(self) -> contextlib.AbstractContextManager[Any]:

@@ -33,6 +33,10 @@ class Transfer(dist.Work):
         """The operation and the other rank, for errors."""
         raise NotImplementedError
 
+    def _has_succeeded(self) -> bool:
+        """The short way to the usual end. If it says no, `_await` finds out more."""
+        raise NotImplementedError
+
     def _await(self, seconds: float | None) -> bool:
         """Waits, for the group's timeout if `None`. Says whether it ended, or raises its error."""
         raise NotImplementedError
@@ -96,7 +100,7 @@ class Transfer(dist.Work):
             return
         try:
             # To torch, a timeout of zero is none.
-            in_time = self._await(seconds or None)
+            in_time = self._has_succeeded() or self._await(seconds or None)
         except td.Error as error:
             return self._end(error)
         if not in_time:
