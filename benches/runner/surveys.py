@@ -26,13 +26,13 @@ def sweep(run: Contenders) -> Iterator[Row]:
 
 
 def cliffs(run: Contenders) -> Iterator[Row]:
-    """Tensors of up to 8 KiB travel inline whatever is allowed, so the sizes begin above that."""
+    """Host tensors of up to 32 KiB travel inline whatever is allowed, so theirs begin above that."""
     for transport, device, channels in (
         ("shm", "cpu", ("basic", "cma")),
         ("tcp", "cpu", ("basic", "stripes")),
         ("shm", "cuda", ("cuda-ipc", "cuda-memcpy")),
     ):
-        for mode, step in product(MODES, range(7)):
+        for mode, step in product(MODES, range(1 if device == "cpu" else 0, 7)):
             source = "fresh" if device == "cpu" else "same"
             work = Work(transport, mode, 16 * KIB * 4**step, device, source)
             peers = [Versus(run.forced(work, *channels), must=1 / CLIFF)]
