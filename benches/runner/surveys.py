@@ -26,7 +26,7 @@ def sweep(run: Contenders) -> Iterator[Row]:
 
 
 def cliffs(run: Contenders) -> Iterator[Row]:
-    """Host tensors of up to 32 KiB travel inline whatever is allowed, so theirs begin above that."""
+    """Host tensors of up to 32 KiB travel inline whatever is allowed, so we begin above that."""
     for transport, device, channels in (
         ("shm", "cpu", ("basic", "cma")),
         ("tcp", "cpu", ("basic", "stripes")),
