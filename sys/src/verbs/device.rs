@@ -148,16 +148,19 @@ pub(super) fn open_devices(mut wanted: impl FnMut(&str) -> bool) -> io::Result<V
 
 fn shared_domain(name: &str, open: impl FnOnce() -> io::Result<Device>) -> io::Result<Arc<Domain>> {
     static OPEN: Mutex<Vec<Weak<Domain>>> = Mutex::new(Vec::new());
-    // The lock is not held across `open`, which is slow: a fork meanwhile would leave it locked.
-    let alive: Vec<_> = OPEN.lock().iter().filter_map(Weak::upgrade).collect();
-    let is_usable =
-        |domain: &Arc<Domain>| domain.device.name == name && !domain.device.is_inherited();
-    if let Some(domain) = alive.into_iter().find(is_usable) {
+    let first_listed = || {
+        let alive: Vec<_> = OPEN.lock().iter().filter_map(Weak::upgrade).collect();
+        alive.into_iter().find(|domain| domain.device.name == name && !domain.device.is_inherited())
+    };
+    if let Some(domain) = first_listed() {
         return Ok(domain);
     }
+    // The lock is not held across `open`, which is slow: a fork meanwhile would leave it locked.
     let domain = Domain::new(&Arc::new(open()?))?;
     let mut list = OPEN.lock();
     list.retain(|domain| domain.strong_count() > 0);
     list.push(Arc::downgrade(&domain));
-    Ok(domain)
+    drop(list);
+    // Threads that opened the adapter together must agree, or each would register every block.
+    Ok(first_listed().unwrap_or(domain))
 }

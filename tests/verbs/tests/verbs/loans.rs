@@ -1,6 +1,9 @@
 //! The `rdma` path by itself: registration, spreading, and the choice of ports.
 
-use std::sync::Arc;
+use std::{
+    sync::{Arc, Barrier},
+    thread,
+};
 
 use bytes::Bytes;
 use futures_util::future::join;
@@ -13,7 +16,7 @@ use tensorduct_core::{
     DType, ErrorKind, Result, TensorMut,
     backend::{Channel, Loan, Path, RegionsMut},
 };
-use tensorduct_sys::verbs::Access;
+use tensorduct_sys::verbs::{Access, Port, Settings};
 
 use crate::{
     guest::{in_process, packets_sent, with_windows},
@@ -25,6 +28,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         in_process("unequal", with_unequal_links, a_large_tensor_is_spread_by_the_links_speeds),
         Test::of(reading_begins_before_a_large_destination_is_all_registered),
+        in_process("alone", |role| role, threads_that_open_an_adapter_together_share_its_domain),
         with_windows(a_pool_is_registered_once_and_other_memory_each_time),
         Test::of(memory_allocated_again_at_one_address_sends_its_new_contents),
         with_windows(memory_allocated_again_at_one_address_sends_its_new_contents),
@@ -103,6 +107,20 @@ async fn reading_begins_before_a_large_destination_is_all_registered() {
     }
     assert_eq!(sent_by_then.len(), 4);
     assert!(sent_by_then[3] - sent_by_then[0] >= 256 * KIB / 4096, "{sent_by_then:?}");
+}
+
+async fn threads_that_open_an_adapter_together_share_its_domain() {
+    let (start, settings) = (Barrier::new(4), Settings::from_env().unwrap());
+    let open = || {
+        start.wait();
+        Port::discover(&settings).unwrap().remove(0)
+    };
+    for _ in 0..5 {
+        let ports =
+            thread::scope(|scope| [(); 4].map(|()| scope.spawn(open)).map(|it| it.join().unwrap()));
+        let domains = ports.each_ref().map(|port| port.shared_domain().id());
+        assert_eq!(domains, [domains[0]; 4]);
+    }
 }
 
 async fn a_pool_is_registered_once_and_other_memory_each_time() {
