@@ -1,18 +1,21 @@
-//! Long copies into a ring and out of it, on AMD's processors. Elsewhere `memcpy` is as good.
+//! Long copies into a ring and out of it, on AMD's Zen 3 and 4. Elsewhere `memcpy` does no worse.
 //!
 //! There `memcpy` uses `rep movsb`, which some alignments slow several times. And ordinary stores
 //! are twice as quick as those that bypass the cache if the reader is on the writer's chiplet, but
 //! half as quick if it is not. A guest cannot see which holds, so the writer times both now and then.
 
 use std::{
-    arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128},
+    arch::x86_64::{__cpuid, __m128i, _mm_sfence, _mm_stream_si128},
     ops::Range,
-    sync::{Mutex, PoisonError},
+    sync::{LazyLock, Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
 /// In a shorter copy, reading the clock and fencing count for too much.
 pub const LONG: usize = 8 << 10;
+
+/// Their family, which no other maker uses.
+const ZEN_3_AND_4: u32 = 0x19;
 
 const LINE: usize = 64;
 
@@ -38,8 +41,13 @@ pub struct LongCopies {
 impl LongCopies {
     /// `None` unless this processor gains by them.
     pub fn new() -> Option<Self> {
-        // Only AMD's have this feature.
-        is_x86_feature_detected!("sse4a").then(Self::default)
+        static FAMILY: LazyLock<u32> = LazyLock::new(|| {
+            #[allow(unused_unsafe, reason = "later versions of Rust call it safe")]
+            // SAFETY: every x86-64 processor has this leaf.
+            let signature = unsafe { __cpuid(1) }.eax;
+            (signature >> 8 & 0xf) + (signature >> 20 & 0xff)
+        });
+        (*FAMILY == ZEN_3_AND_4).then(Self::default)
     }
 
     /// # Safety
