@@ -3,9 +3,10 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use quinn::{
-    AckFrequencyConfig, ClientConfig, Connection, EndpointConfig, MtuDiscoveryConfig, ServerConfig,
-    TransportConfig, congestion::BbrConfig,
+    AckFrequencyConfig, ClientConfig, Connection, ConnectionIdGenerator, EndpointConfig,
+    MtuDiscoveryConfig, ServerConfig, TransportConfig, congestion::BbrConfig,
 };
+use quinn_proto::RandomConnectionIdGenerator;
 use tensorduct_core::{ErrorKind, Result};
 
 use super::streams::{BLOCK, STREAMS};
@@ -55,7 +56,14 @@ impl Reach {
 pub(super) fn endpoint() -> EndpointConfig {
     let mut config = EndpointConfig::default();
     config.max_udp_payload_size(LARGEST_DATAGRAM).expect("the size is within QUIC's bounds");
+    config.cid_generator(connection_ids);
     config
+}
+
+/// quinn's default ids have 24 random bits. A dialler that is told to retry under the id of an open
+/// connection never gets an answer.
+fn connection_ids() -> Box<dyn ConnectionIdGenerator> {
+    Box::new(RandomConnectionIdGenerator::new(8))
 }
 
 pub(super) fn listener(mut config: ServerConfig, reach: Reach) -> Result<ServerConfig> {
@@ -138,7 +146,16 @@ pub(super) fn fit_send_window(connection: &Connection) {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashSet;
+
     use super::*;
+
+    #[test]
+    fn a_busy_listeners_connection_ids_do_not_repeat() {
+        let mut generator = connection_ids();
+        let ids: HashSet<_> = (0..50_000).map(|_| generator.generate_cid()).collect();
+        assert_eq!(ids.len(), 50_000);
+    }
 
     #[test]
     fn the_window_follows_the_round_trip_within_its_bounds() {
